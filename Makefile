@@ -1,0 +1,30 @@
+BIN := .venv/bin
+# `make run ARGS="--decode 2"`, `make test ARGS="-k parity"`.
+ARGS ?=
+
+.PHONY: run setup test test-logic lint proto constraints
+
+run: setup
+	@exec $(BIN)/baton up $(ARGS)
+
+setup:
+	@scripts/setup
+
+test: setup
+	@scripts/setup-test-tools
+	$(BIN)/pytest $(ARGS)
+
+test-logic: setup
+	$(BIN)/pytest -m "not engine" $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: setup
+	scripts/generate-stubs
+
+constraints: setup
+	scripts/setup --pin
