@@ -1,0 +1,106 @@
+"""The sizes of the seeded checkpoints. Head, latent and convolution sizes are always K3's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from k3_cpu.checkpoints.vocabulary import END_OF_MESSAGE, PAD, VOCAB_SIZE, control_id
+
+HEAD_DIM = 128
+LATENT_DIM = 512
+SHARED_KEY_DIM = 64
+CONVOLUTION_TAPS = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    num_layers: int
+    hidden: int
+    num_heads: int
+    query_rank: int
+    dense_width: int
+    num_experts: int
+    top_k: int
+    expert_latent: int
+    expert_width: int
+    residual_block: int
+    context: int
+
+    def is_mla(self, layer: int) -> bool:
+        return layer % 4 == 3
+
+    def config(self) -> dict[str, Any]:
+        """The checkpoint's `config.json`, which counts layers from 1."""
+        layers = range(self.num_layers)
+        return {
+            "architectures": ["KimiLinearForCausalLM"],
+            "model_type": "kimi_linear",
+            "dtype": "bfloat16",
+            "vocab_size": VOCAB_SIZE,
+            "bos_token_id": None,
+            "eos_token_id": control_id(END_OF_MESSAGE),
+            "pad_token_id": control_id(PAD),
+            "max_position_embeddings": self.context,
+            "num_hidden_layers": self.num_layers,
+            "hidden_size": self.hidden,
+            "rms_norm_eps": 1e-5,
+            "attn_res_block_size": self.residual_block,
+            "linear_attn_config": {
+                "kda_layers": [i + 1 for i in layers if not self.is_mla(i)],
+                "full_attn_layers": [i + 1 for i in layers if self.is_mla(i)],
+                "num_heads": self.num_heads,
+                "head_dim": HEAD_DIM,
+                "short_conv_kernel_size": CONVOLUTION_TAPS,
+                "gate_lower_bound": -5.0,
+                "use_full_rank_gate": True,
+            },
+            "num_attention_heads": self.num_heads,
+            "q_lora_rank": self.query_rank,
+            "kv_lora_rank": LATENT_DIM,
+            "qk_nope_head_dim": HEAD_DIM,
+            "qk_rope_head_dim": SHARED_KEY_DIM,
+            "v_head_dim": HEAD_DIM,
+            "mla_use_nope": True,
+            "mla_use_output_gate": True,
+            "hidden_act": "situ",
+            "activation_situ_beta": 4.0,
+            "activation_situ_linear_beta": 25.0,
+            "first_k_dense_replace": 1,
+            "intermediate_size": self.dense_width,
+            "num_experts": self.num_experts,
+            "num_experts_per_token": self.top_k,
+            "num_shared_experts": 2,
+            "moe_intermediate_size": self.expert_width,
+            "routed_expert_hidden_size": self.expert_latent,
+            "latent_moe_use_norm": True,
+        }
+
+
+SHAPES = {
+    # Twelve heads are one TP8 rank's share of K3, and the fewest that the fused GPU kernel takes.
+    "k3-mini": Shape(
+        num_layers=4,
+        hidden=384,
+        num_heads=12,
+        query_rank=128,
+        dense_width=512,
+        num_experts=8,
+        top_k=3,
+        expert_latent=128,
+        expert_width=128,
+        residual_block=2,
+        context=131_072,
+    ),
+    "k3-slice": Shape(
+        num_layers=8,
+        hidden=7168,
+        num_heads=96,
+        query_rank=1536,
+        dense_width=33792,
+        num_experts=16,
+        top_k=8,
+        expert_latent=3584,
+        expert_width=3072,
+        residual_block=12,
+        context=262_144,
+    ),
+}

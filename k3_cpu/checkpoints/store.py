@@ -1,0 +1,90 @@
+"""Writing a seeded checkpoint, and keeping it in the user's cache."""
+
+import json
+import os
+import struct
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from k3_cpu.checkpoints.shapes import SHAPES, Shape
+from k3_cpu.checkpoints.vocabulary import END_OF_MESSAGE, PAD, tokenizer_json
+from k3_cpu.checkpoints.weights import SeededWeights, Tensors
+
+# Raise this with any change to the files, so that a cached checkpoint is made again.
+REVISION = 1
+
+_AUTO_MAP = {"AutoTokenizer": [None, "tokenization_k3.SeededK3Tokenizer"]}
+_TOKENIZER_CODE = "from k3_cpu.tokenizer import SeededK3Tokenizer\n"
+
+
+def ensure_checkpoint(name: str) -> Path:
+    """The folder of a named checkpoint, made on first use. Safe from several processes."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton" / "models"
+    folder = cache / f"{name}-r{REVISION}"
+    if not folder.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / f"{name}.lock"), tempfile.TemporaryDirectory(dir=cache) as scratch:
+            if not folder.exists():
+                write_checkpoint(Path(scratch) / name, SHAPES[name]).rename(folder)
+    return folder
+
+
+def is_seeded_checkpoint(folder: Path) -> bool:
+    """Whether the only code that this folder holds or points to is this package's tokenizer."""
+    try:
+        code = {path.name: path.read_text() for path in folder.rglob("*.py")}
+        settings = {
+            path.name: json.loads(path.read_bytes()) for path in folder.glob("*config.json")
+        }
+    except (OSError, ValueError):
+        return False
+    pointers = {name: each["auto_map"] for name, each in settings.items() if "auto_map" in each}
+    is_our_code = code == {"tokenization_k3.py": _TOKENIZER_CODE}
+    return is_our_code and pointers == {"tokenizer_config.json": _AUTO_MAP}
+
+
+def write_checkpoint(folder: Path, shape: Shape, seed: int = 0) -> Path:
+    folder.mkdir(parents=True)
+    write_tokenizer(folder, shape.context)
+    (folder / "config.json").write_text(json.dumps(shape.config(), indent=1))
+    weights = SeededWeights(shape, seed)
+    parts = [weights.ends(), *map(weights.layer, range(shape.num_layers))]
+    paths = [folder / f"model-{index:05}.safetensors" for index in range(len(parts))]
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(threads.map(write_safetensors, paths, parts))
+    return folder
+
+
+def write_tokenizer(folder: Path, context: int) -> None:
+    """As in K3's own checkpoint, the chat format is code that `--trust-remote-code` loads."""
+    settings = {
+        "auto_map": _AUTO_MAP,
+        "tokenizer_class": "SeededK3Tokenizer",
+        "eos_token": END_OF_MESSAGE,
+        "pad_token": PAD,
+        "model_max_length": context,
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer_json()))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
+    (folder / "tokenization_k3.py").write_text(_TOKENIZER_CODE)
+
+
+def write_safetensors(path: Path, tensors: Tensors) -> None:
+    """Save as bfloat16, which NumPy lacks: it is the upper half of each float32."""
+    header, payloads, offset = {}, [], 0
+    for name, values in tensors:
+        halves = np.ascontiguousarray(values.astype("<f4", copy=False).view("<u2")[..., 1::2])
+        end = offset + halves.nbytes
+        header[name] = {"dtype": "BF16", "shape": values.shape, "data_offsets": [offset, end]}
+        payloads.append(halves)
+        offset = end
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(encoded)) + encoded)
+        for payload in payloads:
+            file.write(payload.data)

@@ -1,0 +1,41 @@
+"""vLLM's entry points. Both do nothing where a GPU is usable."""
+
+import ctypes
+import os
+from functools import cache
+
+
+def has_gpu() -> bool:
+    return count_gpus() > 0
+
+
+@cache
+def count_gpus() -> int:
+    """By NVML, since asking CUDA would break forked children. None if they are hidden."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return 0
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return 0
+    if nvml.nvmlInit_v2() != 0:
+        return 0
+    count = ctypes.c_uint()
+    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+    nvml.nvmlShutdown()
+    return count.value
+
+
+def select_platform() -> str | None:
+    return None if has_gpu() else "k3_cpu.runtime.platform.TorchCpuPlatform"
+
+
+def register_model() -> None:
+    if has_gpu():
+        return
+    from vllm import ModelRegistry
+
+    from k3_cpu.model.causal_lm import K3ForCausalLM
+
+    # The class, not its name: vLLM would inspect a name in a subprocess, at every first start.
+    ModelRegistry.register_model("KimiLinearForCausalLM", K3ForCausalLM)
