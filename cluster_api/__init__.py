@@ -1,0 +1,1 @@
+"""What every Baton process shares: the protocol, configuration and prefix keys."""

@@ -1,0 +1,5 @@
+from cluster_api.config.section import Section
+
+
+class AdmissionConfig(Section):
+    pass

@@ -1,0 +1,128 @@
+"""Reading the configuration: a file, then the environment, then flags, each over the last."""
+
+import codecs
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from cluster_api.config.root import Config
+from cluster_api.errors import UserError
+
+ENV_PREFIX = "BATON_"
+# Names that are not settings: the file, the client's key, and what Kubernetes sets for a Service.
+_OTHER_VARIABLES = re.compile(
+    r"BATON_(CONFIG|API_KEY|URL)|BATON_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)"
+)
+
+
+def load_config(
+    path: Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    environment: Mapping[str, str] = os.environ,
+) -> Config:
+    """`overrides` maps dotted keys to values; None means not given. Raises UserError."""
+    path = path or (Path(environment["BATON_CONFIG"]) if environment.get("BATON_CONFIG") else None)
+    values = _read_file(path) if path else {}
+    origins: dict[str, str] = {}
+    for name, text in environment.items():
+        is_ours = name.startswith(ENV_PREFIX) and not _OTHER_VARIABLES.fullmatch(name)
+        if is_ours and not (name.endswith("_PORT") and text.startswith("tcp://")):
+            key = name.removeprefix(ENV_PREFIX).lower().replace("__", ".")
+            _assign(values, key, text)
+            origins[key] = name
+    for key, value in (overrides or {}).items():
+        if value is not None:
+            _assign(values, key, value)
+            origins[key] = "the command line"
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        problems = (_describe(problem, origins, path) for problem in error.errors())
+        raise UserError("; ".join(problems)) from None
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """YAML keeps the last of two equal keys, which would drop a setting silently."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        if path.suffix.lower() == ".toml":
+            values = tomllib.loads(text)
+        elif path.suffix.lower() == ".json":
+            values = json.loads(text)
+        else:
+            values = yaml.load(text, _StrictLoader)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    if values is not None and not isinstance(values, dict):
+        raise UserError(f"{path} must hold keys and values")
+    # A section with every line commented out reads as null.
+    return {k: v for k, v in (values or {}).items() if v is not None or not _section((k,))}
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise UserError(f"{key}: a list or a mapping must be JSON ({error})") from None
+    *sections, name = key.split(".")
+    for section in sections:
+        if not isinstance(values.setdefault(section, {}), dict):
+            raise UserError(f"cannot set {key}: {section} is not a section")
+        values = values[section]
+    values[name] = value
+
+
+def _section(location: tuple[int | str, ...]) -> type[BaseModel] | None:
+    model: type[BaseModel] = Config
+    for name in location:
+        field = model.model_fields.get(str(name))
+        if not (field and isinstance(field.default, BaseModel)):
+            return None
+        model = type(field.default)
+    return model
+
+
+def _describe(problem: ErrorDetails, origins: Mapping[str, str], path: Path | None) -> str:
+    location = problem["loc"]
+    key = ".".join(map(str, location))
+    related = (
+        origins[k] for k in origins if f"{k}.".startswith(f"{key}.") or key.startswith(f"{k}.")
+    )
+    origin = next(related, path)
+    named = f"{key} (from {origin})" if key and origin else key or "configuration"
+    section = _section(location)
+    if problem["type"] == "extra_forbidden":
+        parent = _section(location[:-1])
+        close = difflib.get_close_matches(str(location[-1]), parent.model_fields if parent else ())
+        return f"unknown setting {named}" + (f": did you mean {close[0]}?" if close else "")
+    if section and problem["type"] == "model_type":
+        return f"{named} is a section, with the keys {', '.join(section.model_fields)}"
+    # A secret, or a whole section that may hold one, is never echoed.
+    is_plain = isinstance(problem["input"], str | int | float) and not re.search("key|secret", key)
+    return f"{named}: {problem['msg']}" + (f", not {problem['input']!r}" if is_plain else "")

@@ -1,0 +1,76 @@
+"""The top level of the configuration."""
+
+import json
+import socket
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from cluster_api.config.admission import AdmissionConfig
+from cluster_api.config.autoscale import AutoscaleConfig
+from cluster_api.config.discovery import DiscoveryConfig
+from cluster_api.config.gateway import GatewayConfig
+from cluster_api.config.health import HealthConfig
+from cluster_api.config.pool import PoolConfig
+from cluster_api.config.retention import RetentionConfig
+from cluster_api.config.router import RouterConfig
+from cluster_api.config.section import Flags, Section
+from cluster_api.config.security import SecurityConfig
+from cluster_api.config.telemetry import TelemetryConfig
+from cluster_api.config.transfer import TransferConfig
+from cluster_api.config.worker import DecodeConfig, PrefillConfig, WorkerConfig
+
+
+class Config(Section):
+    model: Annotated[str, Field(min_length=1)] = "k3-mini"
+    """`k3-mini`, `k3-slice`, a folder, or a Hugging Face name."""
+    served_model_name: str | None = None
+    """The name that clients ask for, if not `model`."""
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """The address that components listen on."""
+    advertise_host: str | None = None
+    """The address at which other machines reach this one, if not `host`."""
+    port: Annotated[int, Field(ge=1, le=65534)] = 8000
+    """The gateway's port. The router's gRPC service takes the next one."""
+    vllm_args: Flags = Field(default_factory=list)
+    """Flags for every vLLM engine."""
+
+    gateway: GatewayConfig = GatewayConfig()
+    router: RouterConfig = RouterConfig()
+    worker: WorkerConfig = WorkerConfig()
+    prefill: PrefillConfig = PrefillConfig()
+    decode: DecodeConfig = DecodeConfig()
+    transfer: TransferConfig = TransferConfig()
+    retention: RetentionConfig = RetentionConfig()
+    pool: PoolConfig = PoolConfig()
+    security: SecurityConfig = SecurityConfig()
+    health: HealthConfig = HealthConfig()
+    admission: AdmissionConfig = AdmissionConfig()
+    autoscale: AutoscaleConfig = AutoscaleConfig()
+    discovery: DiscoveryConfig = DiscoveryConfig()
+    telemetry: TelemetryConfig = TelemetryConfig()
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def router_port(self) -> int:
+        return self.router.port or self.port + 1
+
+    @property
+    def reachable_host(self) -> str:
+        if self.advertise_host:
+            return self.advertise_host
+        if self.host in ("0.0.0.0", "::"):
+            return socket.gethostbyname(socket.gethostname())
+        return self.host
+
+    def dump_with_secrets(self) -> str:
+        """As JSON that loads back into an equal configuration."""
+        return json.dumps(self.model_dump(), default=lambda secret: secret.get_secret_value())
+
+    def for_ranks(self) -> dict[str, Any]:
+        """The part that travels in vLLM's configuration, which vLLM logs: never a secret."""
+        sections = {"host", "advertise_host", "worker", "transfer", "retention", "pool"}
+        return self.model_dump(mode="json", include=sections)

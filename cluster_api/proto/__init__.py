@@ -1,0 +1,1 @@
+"""The protocol. `make proto` regenerates the stubs from the .proto files."""
