@@ -1,0 +1,1 @@
+"""Snapshots: parking them, offering them under a lease, and pulling them over Mooncake."""

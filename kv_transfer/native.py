@@ -1,0 +1,39 @@
+"""Loading Mooncake's wheel, which leaves some shared libraries to the system."""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from cluster_api.errors import UserError
+
+# Where `make setup` unpacks the libraries that it has no right to install.
+PRIVATE_LIBRARIES = Path(sys.prefix) / "lib" / "baton-system"
+
+
+def import_mooncake(module: str) -> ModuleType:
+    os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    _load_private_libraries()
+    try:
+        return importlib.import_module(f"mooncake.{module}")
+    except ModuleNotFoundError:
+        raise UserError("Mooncake is missing: install baton-serve's cpu or cuda extra") from None
+    except ImportError as error:
+        raise UserError(
+            f"Mooncake needs a missing library ({error}): run `make setup`, or install "
+            "libibverbs1, ibverbs-providers, libnuma1 and libcurl4"
+        ) from None
+
+
+def _load_private_libraries() -> None:
+    """They need each other, so try until no more will load."""
+    pending = set(PRIVATE_LIBRARIES.glob("*.so*"))
+    for _ in range(len(pending)):
+        for library in list(pending):
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(library))
+                pending.remove(library)

@@ -1,0 +1,87 @@
+"""The part of kv_transfer that runs beside the model, once for each rank."""
+
+import queue
+import threading
+from collections.abc import Callable
+
+import torch
+
+from cluster_api.config import Config
+from kv_transfer.jobs import PullReport, RankAnswers, RankOrders
+from kv_transfer.lanes import Lanes
+from kv_transfer.memory import CacheMemory
+from kv_transfer.pull import Pull
+from kv_transfer.reads import min_window_bytes
+from kv_transfer.transport import Transport
+
+
+class Rank:
+    """Call its methods from the model's thread, in the order of a step."""
+
+    on_progress: Callable[[], None] = staticmethod(lambda: None)
+    """Called when a pull ends. A host in the same process sets it to wake its idle engine."""
+
+    def __init__(self, config: Config, memory: CacheMemory, fingerprint: str) -> None:
+        self._memory, self._fingerprint = memory, fingerprint
+        self._server = Transport(config.transfer, config.reachable_host)
+        for address, num_bytes in memory.allocations().items():
+            self._server.register(address, num_bytes)
+        self._window_bytes = max(config.transfer.window_bytes, min_window_bytes(memory.layout))
+        self._lanes = Lanes(
+            config.transfer, config.reachable_host, memory.device, self._window_bytes
+        )
+        self._pulls: dict[str, Pull] = {}
+        self._finished: queue.SimpleQueue[PullReport] = queue.SimpleQueue()
+        self._answers = RankAnswers()
+        self._reported_quarantine = 0
+
+    def start_pulls(self, orders: RankOrders) -> None:
+        """Before the step's forward pass, so that bytes move while it runs."""
+        for job in orders.pulls:
+            pull = Pull(job, self._memory, self._lanes, self._fingerprint, self._window_bytes)
+            self._pulls[job.attempt_id] = pull
+            # The held rows may come from a step that the GPU has not finished.
+            queued = torch.cuda.current_stream().record_event() if self._on_gpu else None
+            threading.Thread(target=self._run, args=(pull, queued), daemon=True).start()
+        for offer in orders.offers:
+            if running := self._pulls.get(offer.lease_id):
+                running.add_offer(offer)
+
+    def seal(self, orders: RankOrders) -> None:
+        """After the forward pass, whose rows and state the offers may name."""
+        for offer in orders.seals:
+            shard = self._memory.seal(
+                self._server.endpoint,
+                [group.block_ids for group in offer.groups],
+                range(offer.first_row, offer.end_row),
+                offer.key if offer.end_row == offer.num_tokens else None,
+            )
+            self._answers.shards.append((offer.lease_id, offer.first_row, self._memory.rank, shard))
+
+    def take_finished_pulls(self) -> list[PullReport]:
+        reports = [self._finished.get() for _ in range(self._finished.qsize())]
+        for report in reports:
+            del self._pulls[report.attempt_id]
+        self._answers.pulls += reports
+        return reports
+
+    def take_answers(self) -> RankAnswers | None:
+        answers, quarantined = self._answers, self._lanes.quarantined_bytes
+        if not (answers.shards or answers.pulls or quarantined or self._reported_quarantine):
+            return None
+        answers.quarantined_bytes = self._reported_quarantine = quarantined
+        self._answers = RankAnswers()
+        return answers
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self._memory.device.type == "cuda"
+
+    def _run(self, pull: Pull, queued: "torch.cuda.Event | None") -> None:
+        if queued is not None:
+            torch.cuda.set_device(self._memory.device)
+            torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
+            queued.synchronize()
+        with torch.inference_mode():
+            self._finished.put(pull.run())
+        Rank.on_progress()

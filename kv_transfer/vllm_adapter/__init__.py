@@ -1,0 +1,1 @@
+"""Every use that kv_transfer makes of vLLM's internals."""

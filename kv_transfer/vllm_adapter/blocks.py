@@ -1,0 +1,97 @@
+"""vLLM's block pool, with parked snapshots living among its free blocks."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+
+from kv_transfer.cache import SnapshotCache
+from kv_transfer.jobs import BlockIds
+
+
+class FreeBlocks:
+    """Stands in for vLLM's free queue: empty blocks go first, then the cache picks a victim."""
+
+    def __init__(self, blocks: Iterable[KVCacheBlock]) -> None:
+        self.cache = SnapshotCache(self._on_unparked)
+        self.parked: dict[int, KVCacheBlock] = {}
+        self._empty = {block.block_id: block for block in blocks}
+
+    @property
+    def num_free_blocks(self) -> int:
+        return len(self._empty) + len(self.parked)
+
+    def popleft_n(self, count: int) -> list[KVCacheBlock]:
+        while len(self._empty) < count:
+            self.cache.evict_one(self.parked)
+        # The most recently freed: on a CPU its pages are already resident.
+        return [self._empty.popitem()[1] for _ in range(count)]
+
+    def remove(self, block: KVCacheBlock) -> None:
+        del (self.parked if block.block_id in self.parked else self._empty)[block.block_id]
+
+    def append_n(self, blocks: Iterable[KVCacheBlock]) -> None:
+        for block in blocks:
+            (self.parked if self.cache.holds(block.block_id) else self._empty)[block.block_id] = (
+                block
+            )
+
+    prepend_n = append_n
+
+    def _on_unparked(self, block_id: int) -> None:
+        if block_id in self.parked:
+            self._empty[block_id] = self.parked.pop(block_id)
+
+
+class BlockTables:
+    """Translates between a snapshot's block ids and vLLM's block tables."""
+
+    def __init__(self, manager: KVCacheManager) -> None:
+        self._manager, self.pool = manager, manager.block_pool
+        self._groups = manager.coordinator.single_type_managers
+        self.block_sizes: list[int] = [group.block_size for group in self._groups]
+        self.is_state = [isinstance(group, MambaManager) for group in self._groups]
+        self.free = FreeBlocks(block for block in reversed(self.pool.blocks) if not block.is_null)
+        self.pool.free_block_queue = self.free
+        # vLLM's own prefix cache stays empty. Its setting stays on, for copy-on-write and for
+        # state tables that are indexed by position.
+        manager.coordinator.cache_blocks = _do_nothing
+        for group in self._groups:
+            group.keep_decode_resume_state = False
+
+    @property
+    def num_used_blocks(self) -> int:
+        """By requests and leases. One block is vLLM's placeholder."""
+        return len(self.pool.blocks) - 1 - self.free.num_free_blocks
+
+    def pin(self, block_ids: Iterable[int]) -> None:
+        self.pool.touch([self.pool.blocks[block_id] for block_id in block_ids])
+
+    def unpin(self, block_ids: Iterable[int]) -> None:
+        self.pool.free_blocks(self.pool.blocks[block_id] for block_id in block_ids)
+
+    def of_request(self, request_id: str, num_tokens: int) -> BlockIds:
+        """Where a request's first tokens are. Its state fits only if it stands just there."""
+        tables = self._manager.coordinator.get_blocks(request_id)
+        blocks = []
+        for table, size, is_state in zip(tables, self.block_sizes, self.is_state, strict=True):
+            last = (num_tokens - 1) // size
+            blocks.append([block.block_id for block in table[last if is_state else 0 : last + 1]])
+        return tuple(blocks)
+
+    def as_hit(self, blocks: BlockIds, num_tokens: int, with_state: bool) -> KVCacheBlocks:
+        """A prefix-cache hit of any length: vLLM copies a partly used block before it writes."""
+        tables = []
+        for ids, size, is_state in zip(blocks, self.block_sizes, self.is_state, strict=True):
+            num_columns = -(-num_tokens // size)
+            table = [self.pool.blocks[block_id] for block_id in ids[:num_columns]]
+            if is_state:
+                table = [self.pool.null_block] * (num_columns - 1) + table if with_state else []
+            tables.append(table)
+        return self._manager.create_kv_cache_blocks(tuple(tables))
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass

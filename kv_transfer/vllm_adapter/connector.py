@@ -1,0 +1,148 @@
+"""The vLLM connector. On the scheduler's side it only forwards to `Imports` and `Exports`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
+    SupportsHMA,
+)
+from vllm.v1.request import Request
+
+from cluster_api.config import Config
+from kv_transfer.exports import Exports
+from kv_transfer.imports import Imports
+from kv_transfer.jobs import RankAnswers, RankOrders
+from kv_transfer.layout import Layout, fingerprint
+from kv_transfer.rank import Rank
+from kv_transfer.vllm_adapter.regions import cache_memory
+from kv_transfer.vllm_adapter.traits import engine_traits
+
+
+@dataclass
+class Orders(KVConnectorMetadata):
+    orders: RankOrders
+
+
+@dataclass
+class Answers(KVConnectorWorkerMetadata):
+    of_ranks: list[RankAnswers]
+
+    def aggregate(self, other: "Answers") -> "Answers":
+        return Answers(self.of_ranks + other.of_ranks)
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    layout: Layout
+    traits: dict[str, str]
+
+
+def baton_config(vllm_config: VllmConfig) -> Config:
+    return Config.model_validate(vllm_config.kv_transfer_config.kv_connector_extra_config["baton"])
+
+
+class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
+    handshake: Handshake
+    imports: Imports
+    exports: Exports
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        """A token's heads lie together, so a range of rows is one piece. MLA has one head."""
+        return None if vllm_config.model_config.use_mla else "LBNHC"
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> KVCacheAccess:
+        protocol = kv_transfer_config.kv_connector_extra_config["baton"]["transfer"]["protocol"]
+        return KVCacheAccess.LEGACY_IPC if protocol == "nvlink_intra" else KVCacheAccess.REGISTERS
+
+    # On each rank.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._tensors = kv_caches
+
+    def on_kv_cache_ready(self) -> None:
+        config = baton_config(self._vllm_config)
+        memory = cache_memory(self._vllm_config, self._kv_cache_config, self._tensors)
+        traits = engine_traits(self._vllm_config, config.worker.weights_id) | memory.layout.traits()
+        self.handshake = Handshake(memory.layout, traits)
+        self._rank = Rank(config, memory, fingerprint(traits))
+
+    def get_handshake_metadata(self) -> Handshake:
+        return self.handshake
+
+    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._rank.start_pulls(connector_metadata.orders)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Pulls have started already: vLLM calls this only after the forward pass."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once its whole pull has ended."""
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """Peers read from the cache itself."""
+
+    def wait_for_save(self) -> None:
+        self._rank.seal(self._get_connector_metadata().orders)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        reports = self._rank.take_finished_pulls()
+        return KVConnectorTransferResults(
+            finished_recving={report.attempt_id for report in reports},
+            failed_recving={report.attempt_id for report in reports if report.error},
+        )
+
+    def build_connector_worker_meta(self) -> Answers | None:
+        answers = self._rank.take_answers()
+        return Answers([answers]) if answers else None
+
+    # Beside the scheduler.
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
+        self.handshake = metadata[0]
+        self.exports.fingerprint = fingerprint(self.handshake.traits)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        """A lease pins what was offered, so a preemption takes nothing back."""
+        return False
+
+    def may_load_async(self, request: Request) -> bool:
+        return self.imports.is_expected(request.request_id)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int, bool]:
+        num_tokens = self.imports.num_planned_tokens(request.request_id)
+        return (num_tokens - num_computed_tokens, True) if num_tokens else (0, False)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: Any, num_external_tokens: int
+    ) -> None:
+        if num_external_tokens:
+            self.imports.start(request.request_id)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        return Orders(RankOrders(self.exports.take_seals(), *self.imports.take_orders()))
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        answers = connector_output.kv_connector_worker_meta
+        of_ranks = answers.of_ranks if answers else []
+        self.exports.on_answers(of_ranks)
+        self.imports.on_answers(of_ranks)
+
+    def has_pending_push_work(self) -> bool:
+        return self.exports.is_sealing
+
+    def request_finished_all_groups(self, request: Request, block_ids: Any) -> tuple[bool, None]:
+        return False, None

@@ -1,0 +1,232 @@
+"""vLLM's scheduler, resuming from snapshots and leaving new ones behind."""
+
+import time
+from typing import Any
+
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request, RequestStatus
+
+from cluster_api.keys import CHUNK_TOKENS, floor_to_chunk, pack_tokens
+from cluster_api.proto.generation_pb2 import Reuse
+from kv_transfer.cache import Match, Snapshot
+from kv_transfer.exports import Exports
+from kv_transfer.imports import Imports
+from kv_transfer.jobs import BlockIds
+from kv_transfer.leases import Leases
+from kv_transfer.retention import Reason
+from kv_transfer.turn import Turn
+from kv_transfer.vllm_adapter.blocks import BlockTables
+from kv_transfer.vllm_adapter.connector import baton_config
+
+# Resuming needs a few more blocks than starting cold. A request that an idle cache keeps turning
+# away would wait forever for them, so it starts cold.
+_MAX_IDLE_LOOKUPS = 3
+
+
+class SnapshotScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config, num_ranks = (
+            baton_config(self.vllm_config),
+            self.parallel_config.tensor_parallel_size,
+        )
+        self.tables = BlockTables(self.kv_cache_manager)
+        self.cache = self.tables.free.cache
+        leases = Leases(config.transfer.lease_seconds, self.tables.pin, self.tables.unpin)
+        self.exports = self.connector.exports = Exports(leases, self.tables.block_sizes, num_ranks)
+        self.imports = self.connector.imports = Imports(self.tables, self.block_size, num_ranks)
+        self.turns: dict[str, Turn] = {}
+        self.need_mamba_block_aligned_split = True  # so that every model's chunks end at cuts
+
+    def add_turn(self, request: Request, turn: Turn) -> None:
+        """Call before `add_request`."""
+        self.turns[request.request_id] = turn
+        if turn.pull is not None:
+            self.imports.expect(request.request_id, turn)
+
+    def export(self, lease_id: str, key: bytes) -> bool:
+        """Offer a parked snapshot. False if there is none of that key."""
+        snapshot = self.cache.get(key)
+        if snapshot is None:
+            return False
+        snapshot.used_at = now = time.monotonic()
+        rows = range(snapshot.num_tokens)
+        self.exports.offer(lease_id, key, snapshot.num_tokens, rows, snapshot.blocks, now)
+        return True
+
+    def end_lease(self, lease_id: str) -> None:
+        """Also stops a prefill from offering more under it."""
+        self.exports.release(lease_id)
+        for turn in self.turns.values():
+            if turn.export_lease_id == lease_id:
+                turn.export_lease_id = ""
+
+    # vLLM's hooks, in the order of a request's life.
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        was_compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+        is_ready: bool = super()._handle_blocked_waiting_request(request)
+        if is_ready and was_compiling:
+            # A request that continues another worker's answer brings its grammar up to date.
+            self.structured_output_manager.accept_tokens(request, list(request.output_token_ids))
+        return is_ready
+
+    def _get_local_prefix_cache_hit(
+        self, request: Request, max_cache_hit_length: int | None = None
+    ) -> tuple[KVCacheBlocks, int, int, bool]:
+        turn = self._synced_turn(request)
+        match = self.cache.match(turn.keys, request.get_max_cache_hit_length(max_cache_hit_length))
+        turn.num_idle_lookups += self.tables.num_used_blocks == 0
+        if turn.num_idle_lookups > _MAX_IDLE_LOOKUPS:
+            match = Match()
+        num_shared = self.imports.plan(
+            request.request_id, match, not request.skip_reading_external_kv
+        )
+        if num_shared is not None:
+            snapshot, num_tokens = match.rows, num_shared
+        elif self.has_mamba_layers:
+            snapshot, num_tokens = match.resumable, match.num_resumable_tokens
+        else:
+            snapshot, num_tokens = match.rows, match.num_rows
+        if num_shared is None:
+            self._note_match(turn, match, num_tokens)
+        if snapshot is None or num_tokens == 0:
+            return self.kv_cache_manager.empty_kv_cache_blocks, 0, 0, False
+        snapshot.used_at = time.monotonic()
+        return (
+            self.tables.as_hit(snapshot.blocks, num_tokens, num_shared is None),
+            num_tokens,
+            0,
+            False,
+        )
+
+    def _mamba_block_aligned_split(
+        self, request: Request, num_new_tokens: int, num_local: int = 0, num_external: int = 0
+    ) -> int:
+        """End a chunk at the next cut. Block edges do not matter: no state is kept at them."""
+        start: int = request.num_computed_tokens + num_local + num_external
+        cuts = self.turns[request.request_id].cuts
+        return min(
+            (cut - start for cut in cuts if start < cut < start + num_new_tokens),
+            default=num_new_tokens,
+        )
+
+    def _build_kv_connector_meta(self, connector: Any, output: SchedulerOutput) -> Any:
+        """The step is decided, and `num_computed_tokens` still says where each request starts."""
+        copied: list[Any] = []
+        for request_id, num_tokens in output.num_scheduled_tokens.items():
+            turn = self.turns[request_id]
+            if turn.has_started and not turn.cuts and not turn.export_lease_id:
+                continue
+            request = self.requests[request_id]
+            start = request.num_computed_tokens
+            if not turn.has_started:
+                self._note_start(request, turn)
+            if start in turn.cuts:
+                copied += self._keep_state(request, turn, output)
+            turn.cuts = {cut: why for cut, why in turn.cuts.items() if cut > start}
+            if turn.export_lease_id:
+                self._offer_progress(request, turn, start + num_tokens)
+        if copied:
+            self._free_cow_retained_blocks(copied, self.sched_step_seq + 1)
+        return super()._build_kv_connector_meta(connector, output)
+
+    def _free_request(self, request: Request, delay_free_blocks: bool = False) -> Any:
+        turn = self._synced_turn(request)
+        self.imports.withdraw(request.request_id)
+        if self._ends_on_exact_state(request, turn):
+            num_tokens = request.num_computed_tokens
+            is_answer = num_tokens > request.num_prompt_tokens
+            reason = turn.cuts.get(
+                num_tokens, Reason.ANSWER_END if is_answer else Reason.PROMPT_END
+            )
+            self._park(
+                turn, num_tokens, self.tables.of_request(request.request_id, num_tokens), reason
+            )
+        del self.turns[request.request_id]
+        return super()._free_request(request, delay_free_blocks)
+
+    def _synced_turn(self, request: Request) -> Turn:
+        turn = self.turns[request.request_id]
+        if len(turn.keys) < request.num_tokens:
+            turn.keys.extend(pack_tokens(request.all_token_ids[len(turn.keys) :]))
+        return turn
+
+    def _note_match(self, turn: Turn, match: Match, num_resumed: int) -> None:
+        # vLLM may look several times before there is memory; the last look counts.
+        turn.cuts.pop(num_resumed, None)
+        if not turn.has_started:
+            turn.reuse.source = Reuse.LOCAL if num_resumed else Reuse.NONE
+        if match.num_rows >= num_resumed + CHUNK_TOKENS:
+            # These tokens were seen before, but no state was kept at their end.
+            turn.cuts.setdefault(match.num_rows, Reason.SHARED_PREFIX)
+            turn.reuse.miss_reason = turn.reuse.miss_reason or "no_state"
+
+    def _note_start(self, request: Request, turn: Turn) -> None:
+        turn.has_started, turn.num_idle_lookups = True, 0
+        turn.reuse.num_cached_tokens = request.num_computed_tokens
+        turn.reuse.miss_reason = turn.reuse.miss_reason or "new_tokens"
+        self.cache.supersede(turn.keys, request.num_computed_tokens - 1)
+
+    def _ends_on_exact_state(self, request: Request, turn: Turn) -> bool:
+        """Whether the request's blocks hold the state after `num_computed_tokens` known tokens.
+
+        A step in flight is counted, and everything that reads the snapshot is queued behind it.
+        """
+        is_speculating = self.num_spec_tokens > 0 and request.max_tokens > 1
+        return bool(
+            turn.has_started
+            and 0 < request.num_computed_tokens <= request.num_tokens
+            and request.status != RequestStatus.FINISHED_ERROR
+            and not request.num_nans_in_logits
+            # After a stop inside an accepted run, the count no longer describes the state.
+            and not is_speculating
+        )
+
+    def _keep_state(self, request: Request, turn: Turn, output: SchedulerOutput) -> list[Any]:
+        """Copy the state aside before this step moves it on. Returns the blocks now pinned."""
+        start, pool = request.num_computed_tokens, self.tables.pool
+        if self.cache.get(turn.keys.at(start)) or pool.get_num_free_blocks() < sum(
+            self.tables.is_state
+        ):
+            return []
+        blocks, pinned = self.tables.of_request(request.request_id, start), []
+        for ids, is_state in zip(blocks, self.tables.is_state, strict=True):
+            if is_state:
+                self.tables.pin(ids)
+                (target,) = pool.get_new_blocks(1)
+                copy = KVCacheBlockCopy(src_block_id=ids[0], dst_block_id=target.block_id)
+                output.kv_cache_block_copies = [*(output.kv_cache_block_copies or ()), copy]
+                pinned += [pool.blocks[ids[0]], target]
+                ids[0] = target.block_id
+        self._park(turn, start, blocks, turn.cuts[start])
+        return pinned
+
+    def _park(self, turn: Turn, num_tokens: int, blocks: BlockIds, reason: Reason) -> None:
+        key, chain = turn.keys.at(num_tokens), turn.keys.chain[: num_tokens // CHUNK_TOKENS + 1]
+        if self.cache.get(key) is None:
+            self.cache.park(Snapshot(key, num_tokens, chain, blocks, reason, time.monotonic()))
+
+    def _offer_progress(self, request: Request, turn: Turn, end: int) -> None:
+        """Offer what this step completes, so that the peer pulls while the rest is computed."""
+        num_tokens = request.num_prompt_tokens
+        end = min(end, num_tokens)  # speculation pads a one-token chunk
+        rows = range(turn.num_offered_rows, end if end == num_tokens else floor_to_chunk(end))
+        if not rows:
+            return
+        blocks = self.tables.of_request(request.request_id, rows.stop)
+        if end < num_tokens:
+            blocks = tuple(
+                [] if s else ids for ids, s in zip(blocks, self.tables.is_state, strict=True)
+            )
+        key = turn.keys.at(num_tokens)
+        self.exports.offer(turn.export_lease_id, key, num_tokens, rows, blocks, time.monotonic())
+        turn.num_offered_rows = rows.stop
+
+
+class AsyncSnapshotScheduler(SnapshotScheduler, AsyncScheduler):
+    pass
