@@ -1,0 +1,1 @@
+"""The decode role's engine profile and policy."""

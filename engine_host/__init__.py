@@ -1,0 +1,1 @@
+"""One vLLM engine behind the worker protocol; what both roles share."""

@@ -1,0 +1,87 @@
+"""vLLM's `EngineCore` in this process, with our scheduler and connector.
+
+A process of its own would cost another gigabyte and a hop for every token. The host drives the
+steps itself, so it reaches the scheduler directly.
+"""
+
+import os
+from collections.abc import Sequence
+
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import Executor
+
+from cluster_api.config import Config
+from cluster_api.errors import UserError
+from engine_host.profile import RoleProfile
+from kv_transfer.vllm_adapter.regions import refuse_inexact_parallelism
+from kv_transfer.vllm_adapter.scheduler import SnapshotScheduler
+
+_REQUIRED_FLAGS = ("--enable-prefix-caching", "--scheduling-policy=priority")
+
+
+def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]) -> VllmConfig:
+    os.environ.setdefault("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
+    defaults = profile.cpu_flags if current_platform.is_cpu() else profile.gpu_flags
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
+    parsed, unknown = parser.parse_known_args([*_REQUIRED_FLAGS, *defaults, *flags])
+    if unknown:
+        raise UserError(f"vLLM's engine does not take {' '.join(unknown)}")
+    args = EngineArgs.from_cli_args(parsed)
+    if args.kv_transfer_config or args.scheduler_cls or not args.enable_prefix_caching:
+        raise UserError(
+            "--kv-transfer-config, --scheduler-cls and --no-enable-prefix-caching "
+            "would replace parts of Baton"
+        )
+    args.kv_transfer_config = KVTransferConfig(
+        kv_connector="SnapshotConnector",
+        kv_connector_module_path="kv_transfer.vllm_adapter.connector",
+        kv_role="kv_both",  # only a consumer's frees wait for the step in flight
+        kv_load_failure_policy="recompute",
+        kv_connector_extra_config={"baton": config.for_ranks()},
+    )
+    vllm_config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    refuse_inexact_parallelism(vllm_config)
+    scheduling = vllm_config.scheduler_config
+    name = "AsyncSnapshotScheduler" if scheduling.async_scheduling else "SnapshotScheduler"
+    scheduling.scheduler_cls = f"{SnapshotScheduler.__module__}.{name}"
+    return vllm_config
+
+
+class Engine:
+    """Use it from the thread that made it: torch's device and stream belong to a thread."""
+
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        self.vllm_config = vllm_config
+        self.core = EngineCore(
+            vllm_config, Executor.get_class(vllm_config), False, self._on_rank_death
+        )
+        self.scheduler: SnapshotScheduler = self.core.scheduler
+        self._has_dead_rank = False
+
+    @property
+    def has_work(self) -> bool:
+        if self._has_dead_rank:
+            raise RuntimeError("a rank of this engine has died")
+        return bool(self.scheduler.has_requests() or self.has_step_in_flight)
+
+    @property
+    def has_step_in_flight(self) -> bool:
+        return bool(self.core.batch_queue)
+
+    def step(self) -> tuple[list[EngineCoreOutput], bool]:
+        """The outputs of a step that ended, if any, and whether the model began another."""
+        outputs, did_compute = self.core.step_fn()
+        self.core.post_step(did_compute)
+        return [one for batch in (outputs or {}).values() for one in batch.outputs], did_compute
+
+    def close(self) -> None:
+        self.core.shutdown()
+
+    def _on_rank_death(self) -> None:
+        self._has_dead_rank = True

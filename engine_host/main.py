@@ -1,0 +1,36 @@
+"""A worker's process, from start to exit."""
+
+import logging
+import signal
+from collections.abc import Sequence
+
+from cluster_api.config import Config
+from cluster_api.errors import UserError
+from cluster_api.telemetry import serve_metrics
+from engine_host.engine import Engine, build_vllm_config
+from engine_host.host import Host
+from engine_host.profile import RoleProfile
+from engine_host.requests import RequestBuilder
+from engine_host.server import start_server
+from engine_host.status import describe
+
+logger = logging.getLogger(__name__)
+
+
+def run_worker(config: Config, profile: RoleProfile, flags: Sequence[str]) -> None:
+    metrics_url = serve_metrics(config, config.worker.metrics_port)
+    try:
+        engine = Engine(build_vllm_config(config, profile, flags))
+    except (ValueError, MemoryError) as error:
+        logger.debug("the engine did not start", exc_info=True)
+        raise UserError(f"vLLM cannot start: {' '.join(str(error).split())}") from error
+    try:
+        hello = describe(config, engine, profile.role, metrics_url)
+        host = Host(engine, hello)
+        start_server(config, host, RequestBuilder(config, engine))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: host.stop())
+        logger.info("%s is serving on port %d", hello.worker_id, config.worker.port)
+        host.run()
+    finally:
+        engine.close()

@@ -1,0 +1,109 @@
+"""Turning a router's `Submit` into a request for vLLM, and checking it on the way."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from vllm.renderers import renderer_from_config
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.request import Request
+from vllm.v1.serial_utils import MsgpackDecoder
+
+from cluster_api.config import Config
+from cluster_api.keys import PrefixKeys, unpack_tokens
+from cluster_api.proto.generation_pb2 import GenerateRequest, Sampling
+from cluster_api.proto.worker_pb2 import Submit
+from engine_host.engine import Engine
+from kv_transfer.retention import plan_cuts
+from kv_transfer.turn import Turn
+
+
+@dataclass(frozen=True)
+class Prepared:
+    request: Request
+    turn: Turn
+    prefix_key: bytes
+    """Of all tokens but the last: what a prefill offers."""
+
+
+class RequestBuilder:
+    """Runs off the engine's thread, as vLLM's own input processing does."""
+
+    def __init__(self, config: Config, engine: Engine) -> None:
+        self._config, self._core = config, engine.core
+        self._model = engine.vllm_config.model_config
+        self._processor = InputProcessor(
+            engine.vllm_config, renderer_from_config(engine.vllm_config)
+        )
+        self._decoder = MsgpackDecoder(EngineCoreRequest)
+
+    def prepare(self, submit: Submit) -> Prepared:
+        """Raises for anything that is the request's own fault."""
+        given = submit.request
+        prompt, outputs = unpack_tokens(given.packed_token_ids), list(given.output_token_ids)
+        tokens = np.concatenate([prompt, np.array(outputs, np.uint32)])
+        self._check_tokens(tokens, submit)
+        core_request = self._core_request(given, prompt)
+        core_request.request_id, core_request.priority = submit.attempt_id, given.priority
+        core_request.client_index = 0
+        params = core_request.sampling_params
+        if submit.export_lease_id:
+            # The decode worker feeds the last token. Feeding it twice would corrupt the state.
+            core_request.prompt_token_ids, outputs = tokens[:-1].view(np.int32), []
+            core_request.sampling_params = SamplingParams(max_tokens=1, temperature=0)
+        elif len(outputs) >= params.max_tokens:
+            raise ValueError("output_token_ids already reaches max_tokens")
+        elif params.seed is None and given.sampling.HasField("seed"):
+            params.seed = given.sampling.seed
+            vars(params).pop("sampling_type", None)  # a cached property of the seed
+        if outputs:
+            params.prompt_logprobs, params.skip_reading_prefix_cache = None, False
+
+        request, _ = self._core.preprocess_add_request(core_request)
+        request._block_hasher, request.block_hashes = None, []
+        # As outputs, not as prompt: penalties, limits and grammars tell the two apart.
+        request.append_output_token_ids(outputs)
+        request.prefill_stats = None  # asserts that a hit lies within the prompt
+
+        keys = PrefixKeys.of_request(given)
+        interval = self._config.retention.interval_tokens
+        turn = Turn(
+            keys,
+            cuts=plan_cuts(len(prompt), given.checkpoints, interval),
+            pull=submit.pull if submit.HasField("pull") else None,
+            export_lease_id=submit.export_lease_id,
+        )
+        return Prepared(request, turn, keys.at(len(tokens) - 1))
+
+    def _check_tokens(self, tokens: Any, submit: Submit) -> None:
+        num_fed = len(tokens) - bool(submit.export_lease_id)
+        if num_fed < 1 or not submit.request.packed_token_ids:
+            raise ValueError("the prompt is empty")
+        if len(tokens) >= self._model.max_model_len:
+            limit = self._model.max_model_len
+            raise ValueError(f"{len(tokens)} tokens leave no room in a context of {limit}")
+        if tokens.max() >= self._model.get_vocab_size():
+            raise ValueError(f"token id {tokens.max()} is out of vocabulary")
+        if submit.HasField("pull") and not 0 < submit.pull.num_tokens < num_fed:
+            raise ValueError("a pull must leave at least one token to compute")
+
+    def _core_request(self, given: GenerateRequest, prompt: Any) -> EngineCoreRequest:
+        if given.engine_request:
+            core_request = self._decoder.decode(list(given.engine_request))
+            core_request.prompt_token_ids = prompt.view(np.int32)
+            return core_request
+        engine_input = {"type": "token", "prompt_token_ids": prompt.tolist()}
+        params = _sampling_params(given.sampling)
+        return self._processor.process_inputs("", engine_input, params, ("generate",))
+
+
+def _sampling_params(sampling: Sampling) -> SamplingParams:
+    fields: dict[str, Any] = {field.name: value for field, value in sampling.ListFields()}
+    schema, regex = fields.pop("json_schema", None), fields.pop("regex", None)
+    if sampling.WhichOneof("grammar"):
+        fields["structured_outputs"] = StructuredOutputsParams(json=schema, regex=regex)
+    fields["stop_token_ids"] = list(sampling.stop_token_ids)
+    fields["logit_bias"] = dict(sampling.logit_bias) or None
+    return SamplingParams(**{"max_tokens": None, **fields}, detokenize=False)

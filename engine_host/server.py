@@ -1,0 +1,89 @@
+"""The worker protocol's gRPC server, on a thread beside the engine's."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncIterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import uvloop
+from grpc_health.v1 import health, health_pb2_grpc
+
+from cluster_api.channels import open_server
+from cluster_api.config import Config
+from cluster_api.errors import error_output
+from cluster_api.outbox import Outbox
+from cluster_api.proto.generation_pb2 import Error
+from cluster_api.proto.worker_pb2 import Commands, Report
+from cluster_api.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+from engine_host.host import Host
+from engine_host.requests import RequestBuilder
+from engine_host.session import RouterSession
+
+logger = logging.getLogger(__name__)
+
+
+class WorkerService(WorkerServicer):
+    def __init__(self, host: Host, builder: RequestBuilder) -> None:
+        self._host, self._builder = host, builder
+        # One thread, so that commands keep their order while a grammar is being checked.
+        self._intake = ThreadPoolExecutor(1, "baton-intake")
+
+    async def Session(
+        self, request_iterator: AsyncIterator[Commands], context: Any
+    ) -> AsyncIterator[Report]:
+        loop, outbox = asyncio.get_running_loop(), Outbox[Report]()
+
+        def send(report: Report) -> None:
+            loop.call_soon_threadsafe(outbox.put, report)
+
+        session = RouterSession(send)
+        self._host.call(partial(self._host.open, session))
+        reader = asyncio.create_task(self._read(session, request_iterator))
+        reader.add_done_callback(lambda _: outbox.close())
+        try:
+            async for reports in outbox.batches():
+                for report in reports:
+                    yield report
+        finally:
+            reader.cancel()
+            self._intake.submit(self._host.call, partial(self._host.close, session))
+
+    async def _read(self, session: RouterSession, batches: AsyncIterator[Commands]) -> None:
+        async for batch in batches:
+            self._intake.submit(self._admit, session, batch)
+
+    def _admit(self, session: RouterSession, batch: Commands) -> None:
+        for command in batch.commands:
+            if not command.HasField("submit"):
+                self._host.call(partial(self._host.obey, session, command))
+                continue
+            try:
+                prepared = self._builder.prepare(command.submit)
+            except Exception as error:
+                refusal = error_output(command.submit.attempt_id, Error.INVALID, str(error))
+                self._host.call(partial(session.refuse, refusal))
+            else:
+                self._host.call(partial(self._host.submit, session, prepared))
+
+
+def start_server(config: Config, host: Host, builder: RequestBuilder) -> None:
+    """Returns once the port is open. The thread ends with the process."""
+    started: Future[None] = Future()
+
+    async def serve() -> None:
+        try:
+            server = open_server(config, config.worker.port)
+            add_WorkerServicer_to_server(WorkerService(host, builder), server)
+            health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+            await server.start()
+        except Exception as error:
+            started.set_exception(error)
+            return
+        started.set_result(None)
+        await server.wait_for_termination()
+
+    threading.Thread(target=lambda: uvloop.run(serve()), name="baton-grpc", daemon=True).start()
+    started.result()

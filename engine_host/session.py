@@ -1,0 +1,25 @@
+"""One router's connection to this worker, as the engine's thread sees it."""
+
+from collections.abc import Callable
+
+from cluster_api.proto.generation_pb2 import Output
+from cluster_api.proto.worker_pb2 import Report
+
+
+class RouterSession:
+    def __init__(self, send: Callable[[Report], None]) -> None:
+        self._send = send
+        self._sequence = 0
+        self.report = Report()
+        """What the next flush sends."""
+        self.needs_hello = True
+        self.lease_ids: set[str] = set()
+
+    def flush(self) -> None:
+        self._sequence += 1
+        report, self.report = self.report, Report()
+        report.sequence = self._sequence
+        self._send(report)
+
+    def refuse(self, output: Output) -> None:
+        self.report.outputs.append(output)

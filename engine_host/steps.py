@@ -1,0 +1,50 @@
+"""Measuring engine steps, from which the router calibrates its cost model."""
+
+import time
+from collections import deque
+from typing import Any
+
+from cluster_api.proto.worker_pb2 import Step
+
+
+class StepMeter:
+    """Wraps a scheduler's two calls. Steps overlap, so each is timed from the last one's end."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._schedule, self._update = scheduler.schedule, scheduler.update_from_output
+        scheduler.schedule, scheduler.update_from_output = self._on_schedule, self._on_output
+        self._in_flight: deque[tuple[float, Step]] = deque()
+        self._last_end = 0.0
+        self._ended: Step | None = None
+
+    def take(self) -> Step | None:
+        step, self._ended = self._ended, None
+        return step
+
+    def _on_schedule(self, *args: Any) -> Any:
+        started, output = time.perf_counter(), self._schedule(*args)
+        prefill_tokens = prefill_pairs = decodes = decode_pairs = 0
+        for request_id, count in output.num_scheduled_tokens.items():
+            request = self._scheduler.requests[request_id]
+            end = request.num_computed_tokens
+            if end - count >= max(request.num_prompt_tokens, request.num_tokens - 1):
+                decodes, decode_pairs = decodes + 1, decode_pairs + end
+            else:
+                prefill_tokens += count
+                prefill_pairs += count * (2 * end - count) // 2
+        if output.num_scheduled_tokens:
+            step = Step(
+                num_prefill_tokens=prefill_tokens,
+                num_prefill_pairs=prefill_pairs,
+                num_decodes=decodes,
+                num_decode_pairs=decode_pairs,
+            )
+            self._in_flight.append((started, step))
+        return output
+
+    def _on_output(self, output: Any, model_output: Any) -> Any:
+        if output.num_scheduled_tokens:
+            (started, self._ended), now = self._in_flight.popleft(), time.perf_counter()
+            self._ended.seconds, self._last_end = now - max(started, self._last_end), now
+        return self._update(output, model_output)

@@ -1,0 +1,1 @@
+"""The prefill role's engine profile and policy."""
