@@ -1,0 +1,1 @@
+"""The HTTP APIs: vLLM's frontend over the router."""

@@ -1,0 +1,1 @@
+"""The public gRPC service: where each turn runs, and the life of its request."""

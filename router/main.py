@@ -1,0 +1,52 @@
+"""The router's process, from start to exit."""
+
+import asyncio
+import logging
+import signal
+
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from cluster_api.channels import open_server
+from cluster_api.config import Config
+from cluster_api.proto import router_pb2
+from cluster_api.proto.router_pb2_grpc import add_RouterServicer_to_server
+from cluster_api.telemetry import serve_metrics
+from router.dispatch import Dispatcher
+from router.fleet import Fleet
+from router.links import Links
+from router.service import RouterService
+
+logger = logging.getLogger(__name__)
+
+SERVICE_NAME = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
+_HEALTH_SECONDS = 0.1
+
+
+async def run_router(config: Config) -> None:
+    fleet = Fleet()
+    dispatcher = Dispatcher(config, fleet)
+    links = Links(config, fleet)
+    server, checks = open_server(config, config.router_port), health.aio.HealthServicer()
+    metrics_url = serve_metrics(config, config.router.metrics_port)
+    add_RouterServicer_to_server(RouterService(fleet, dispatcher, links, metrics_url), server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server)
+    links.set_addresses(config.router.workers)
+    await server.start()
+    logger.info("serving on port %d", config.router_port)
+
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    statuses, was_ready = health_pb2.HealthCheckResponse, None
+    while not stopping.is_set():
+        # The empty service name stays SERVING: it says only that this process is alive.
+        is_ready = any(worker.hello.role == "decode" for worker in fleet.serving())
+        if is_ready != was_ready:
+            await checks.set(SERVICE_NAME, statuses.SERVING if is_ready else statuses.NOT_SERVING)
+        was_ready = is_ready
+        await asyncio.sleep(_HEALTH_SECONDS)
+    links.set_addresses(())
+    await server.stop(grace=0.5)

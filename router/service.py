@@ -1,0 +1,138 @@
+"""The public gRPC service."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+
+from cluster_api.errors import error_output
+from cluster_api.keys import pack_tokens
+from cluster_api.outbox import Outbox
+from cluster_api.proto import generation_pb2 as pb
+from cluster_api.proto import router_pb2
+from cluster_api.proto.router_pb2_grpc import RouterServicer
+from router.dispatch import Dispatcher
+from router.fleet import Fleet
+from router.life import RequestLife
+from router.links import Links
+from router.metrics import RequestMeter
+
+_STATUS_CODES = {
+    pb.Error.INTERNAL: grpc.StatusCode.INTERNAL,
+    pb.Error.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
+    pb.Error.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    pb.Error.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    pb.Error.DEADLINE: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+_GATEWAY_FIELDS = {"tenant", "engine_request", "media"}
+
+Lives = dict[str, RequestLife]
+
+
+class RouterService(RouterServicer):
+    def __init__(
+        self, fleet: Fleet, dispatcher: Dispatcher, links: Links, metrics_url: str
+    ) -> None:
+        self._fleet, self._links, self._metrics_url = fleet, links, metrics_url
+        self._dispatcher = dispatcher
+        self._public: Lives = {}
+
+    async def Generate(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[pb.Output]:
+        if refused := _GATEWAY_FIELDS & {field.name for field, _ in request.ListFields()}:
+            message = f"{', '.join(sorted(refused))}: only a gateway may set this"
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
+        request.request_id = request.request_id or secrets.token_hex(8)
+        outbox = Outbox[pb.Output]()
+        life = self._begin(request, self._public, outbox.put)
+        try:
+            async for outputs in outbox.batches():
+                for output in outputs:
+                    if output.finish == pb.FINISH_ERROR:
+                        await context.abort(_STATUS_CODES[output.error.code], output.error.message)
+                    yield output
+                    if output.finish:
+                        return
+        finally:
+            if life:
+                life.cancel()
+
+    async def Cancel(
+        self, request: router_pb2.CancelRequest, context: Any
+    ) -> router_pb2.CancelResponse:
+        if life := self._public.get(request.request_id):
+            life.cancel()
+        return router_pb2.CancelResponse(cancelled=life is not None)
+
+    async def GetCluster(
+        self, request: router_pb2.GetClusterRequest, context: Any
+    ) -> router_pb2.Cluster:
+        workers = self._fleet.statuses()
+        silent = set(self._links.addresses) - {worker.address for worker in workers}
+        workers += [
+            router_pb2.WorkerStatus(id=address, address=address, state="connecting")
+            for address in sorted(silent)
+        ]
+        urls = [worker.hello.metrics_url for worker in self._fleet.workers.values()]
+        return router_pb2.Cluster(workers=workers, metrics_urls=[self._metrics_url, *urls])
+
+    async def Relay(
+        self, request_iterator: AsyncIterator[router_pb2.RelayRequests], context: Any
+    ) -> AsyncIterator[router_pb2.RelayOutputs]:
+        outbox: Outbox[pb.Output] = Outbox()
+        lives: Lives = {}
+
+        async def read() -> None:
+            async for batch in request_iterator:
+                for request in batch.requests:
+                    self._begin(request, lives, outbox.put)
+                for request_id in batch.cancels:
+                    if life := lives.get(request_id):
+                        life.cancel()
+
+        reader = asyncio.create_task(read())
+        reader.add_done_callback(lambda _: outbox.close())
+        try:
+            yield router_pb2.RelayOutputs()  # tells the gateway that the stream is up
+            async for outputs in outbox.batches():
+                yield router_pb2.RelayOutputs(outputs=outputs)
+        finally:
+            reader.cancel()
+            for life in list(lives.values()):
+                life.cancel()
+
+    def _begin(
+        self, request: pb.GenerateRequest, lives: Lives, send: Callable[[pb.Output], None]
+    ) -> RequestLife | None:
+        if problem := _normalise(request) or (
+            request.request_id in lives and "request_id is in use"
+        ):
+            send(error_output(request.request_id, pb.Error.INVALID, problem))
+            return None
+        meter = RequestMeter(request)
+
+        def emit(output: pb.Output) -> None:
+            meter.observe(output)
+            if output.finish:
+                del lives[request.request_id]
+            send(output)
+
+        life = lives[request.request_id] = RequestLife(request, self._fleet, self._dispatcher, emit)
+        life.start()
+        return life
+
+
+def _normalise(request: pb.GenerateRequest) -> str | None:
+    """Pack the prompt and fix the seed. Returns what is wrong with the request, if anything."""
+    if bool(request.token_ids) == bool(request.packed_token_ids):
+        return "give the prompt as either token_ids or packed_token_ids"
+    if len(request.packed_token_ids) % 4:
+        return "packed_token_ids must hold four bytes for each token"
+    if request.token_ids:
+        request.packed_token_ids = pack_tokens(request.token_ids)
+        request.ClearField("token_ids")
+    if not request.sampling.HasField("seed"):
+        # With a seed, any worker continues the answer as the first one would have.
+        request.sampling.seed = secrets.randbits(62)
+    return None
