@@ -1,0 +1,36 @@
+"""Talking to a running cluster's gateway."""
+
+from typing import Any
+
+import httpx
+
+from cluster_api.errors import UserError
+
+
+class GatewayClient:
+    def __init__(self, url: str, api_key: str | None = None, timeout_seconds: float = 600) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._http = httpx.Client(headers=headers, timeout=timeout_seconds, trust_env=False)
+
+    def send(self, method: str, path: str, **options: Any) -> httpx.Response:
+        """Raises UserError unless it succeeds."""
+        try:
+            response = self._http.request(method, self.url + path, **options)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise UserError(f"no answer from {self.url}: {error or type(error).__name__}") from None
+        if not response.is_success:
+            raise UserError(f"{path} answered {response.status_code}: {response.text[:300]}")
+        return response
+
+    def cluster(self) -> dict[str, Any]:
+        return self._get_object("/v1/cluster")
+
+    def model(self) -> dict[str, Any]:
+        return dict(self._get_object("/v1/models")["data"][0])
+
+    def _get_object(self, path: str) -> dict[str, Any]:
+        try:
+            return dict(self.send("GET", path).json())
+        except (ValueError, TypeError):
+            raise UserError(f"{self.url} is not a Baton gateway") from None

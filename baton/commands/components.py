@@ -1,0 +1,98 @@
+"""`baton gateway`, `router`, `prefill` and `decode`: one component in this process."""
+
+import os
+from typing import Annotated
+
+import typer
+import uvloop
+
+from baton import options
+from baton.models import find_model
+from baton.preflight import check_port, check_rdma
+from cluster_api.config import Config
+from cluster_api.telemetry import start_logging
+from decode_worker.profile import DECODE
+from engine_host.profile import RoleProfile
+from prefill_worker.profile import PREFILL
+
+MetricsPort = Annotated[int | None, typer.Option(help="The port of /metrics; 0 takes any.")]
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(gateway)
+    app.command()(router)
+    for profile in (PREFILL, DECODE):
+        _register_worker(app, profile)
+
+
+def gateway(
+    flags: options.VllmFlags = None,
+    model: options.Model = None,
+    host: options.Host = None,
+    port: options.Port = None,
+    routers: Annotated[list[str] | None, typer.Option("--router", help="HOST:PORT.")] = None,
+    file: options.ConfigFile = None,
+    settings: options.Settings = None,
+) -> None:
+    """Run the HTTP APIs."""
+    given = {"model": model, "host": host, "port": port, "gateway.routers": routers or None}
+    config = options.read_config(file, settings, given)
+    _prepare(config, "gateway", config.port)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    model_flags = find_model(config.model, with_weights=False).frontend_flags()
+    from gateway.main import run_gateway
+
+    own = [*config.vllm_args, *config.gateway.vllm_args, *(flags or ())]
+    uvloop.run(run_gateway(config, [*model_flags, *own]))
+
+
+def router(
+    host: options.Host = None,
+    port: options.Port = None,
+    workers: Annotated[list[str] | None, typer.Option("--worker", help="HOST:PORT.")] = None,
+    metrics_port: MetricsPort = None,
+    file: options.ConfigFile = None,
+    settings: options.Settings = None,
+) -> None:
+    """Run the gRPC service."""
+    given = {"router.port": port, "router.workers": workers or None}
+    config = options.read_config(
+        file, settings, {"host": host, "router.metrics_port": metrics_port, **given}
+    )
+    _prepare(config, "router", config.router_port)
+    from router.main import run_router
+
+    uvloop.run(run_router(config))
+
+
+def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:
+    @app.command(profile.role, help=f"Run one {profile.role} worker.")
+    def worker(
+        flags: options.VllmFlags = None,
+        model: options.Model = None,
+        host: options.Host = None,
+        port: options.Port = None,
+        name: Annotated[str | None, typer.Option(help="The start of its id.")] = None,
+        metrics_port: MetricsPort = None,
+        file: options.ConfigFile = None,
+        settings: options.Settings = None,
+    ) -> None:
+        given = {"worker.port": port, "worker.name": name, "worker.metrics_port": metrics_port}
+        config = options.read_config(file, settings, {"model": model, "host": host, **given})
+        _prepare(config, config.worker.name or profile.role, config.worker.port)
+        check_rdma(config)
+        model_flags = find_model(config.model).engine_flags()
+        from engine_host.main import run_worker
+
+        own = [*config.vllm_args, *getattr(config, profile.role).vllm_args, *(flags or ())]
+        run_worker(config, profile, [*model_flags, *own])
+
+
+def _prepare(config: Config, component: str, port: int) -> None:
+    start_logging(config, component)
+    check_port(config.host, port)
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    if config.host == "127.0.0.1":
+        # Or vLLM and gloo would listen on the machine's outside address.
+        os.environ.setdefault("VLLM_HOST_IP", config.host)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

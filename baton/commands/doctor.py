@@ -1,0 +1,85 @@
+"""`baton doctor`."""
+
+import json
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, requires, version
+
+import typer
+
+from baton import options, preflight
+from baton.models import find_model
+from cluster_api.config import Config
+from cluster_api.errors import UserError
+from k3_cpu.plugin import count_gpus
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(doctor)
+
+
+def doctor(
+    model: options.Model = None,
+    port: options.Port = None,
+    file: options.ConfigFile = None,
+    settings: options.Settings = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Check that `baton up` can run on this machine."""
+    config = options.read_config(file, settings, {"model": model, "port": port})
+    checks: dict[str, Callable[[Config], str]] = {
+        "vllm": _vllm,
+        "mooncake": _mooncake,
+        "device": _device,
+        "model": _model,
+        "ports": _ports,
+    }
+    results = []
+    for name, check in checks.items():
+        try:
+            results.append({"name": name, "ok": True, "detail": check(config)})
+        except UserError as error:
+            results.append({"name": name, "ok": False, "detail": str(error)})
+    is_well = all(result["ok"] for result in results)
+    if as_json:
+        print(json.dumps({"ok": is_well, "checks": results}))
+    else:
+        for result in results:
+            print(f"{'ok' if result['ok'] else 'FAIL':5}{result['name']:10}{result['detail']}")
+    raise typer.Exit(0 if is_well else 1)
+
+
+def _vllm(config: Config) -> str:
+    wanted = next(line for line in requires("baton-serve") or () if line.startswith("vllm=="))
+    try:
+        installed = version("vllm")
+    except PackageNotFoundError:
+        raise UserError(f"vLLM is missing: install {wanted}") from None
+    if f"vllm=={installed.partition('+')[0]}" != wanted:
+        raise UserError(f"vLLM is {installed}, and Baton needs {wanted}")
+    return installed
+
+
+def _mooncake(config: Config) -> str:
+    preflight.check_mooncake()
+    preflight.check_rdma(config)
+    return f"loads; transfers use {config.transfer.protocol}"
+
+
+def _device(config: Config) -> str:
+    return f"{count_gpus()} GPU(s)" if count_gpus() else "no GPU: models run on the CPU, in fp32"
+
+
+def _model(config: Config) -> str:
+    files = find_model(config.model)
+    preflight.check_memory(config, files)
+    return f"{config.model} fits in {preflight.available_memory_bytes() / 1e9:.1f} GB of memory"
+
+
+def _ports(config: Config) -> str:
+    """Not a failure: the likeliest owner is a cluster that is already up."""
+    try:
+        for port in (config.port, config.router_port):
+            preflight.check_port(config.host, port)
+    except UserError as error:
+        return f"{error}; `baton up` will need another --port"
+    return f"{config.port} and {config.router_port} are free"

@@ -1,0 +1,89 @@
+"""Child processes that are restarted when they die, and never outlive their parent."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from baton.cli import ERROR_PREFIX
+
+_PR_SET_PDEATHSIG = 1
+_LIBC = ctypes.CDLL(None)
+_MAX_BACKOFF_SECONDS = 30.0
+_STABLE_SECONDS = 60.0
+
+
+@dataclass
+class Child:
+    name: str
+    arguments: Sequence[str]
+    """For the `baton` command."""
+    log: Path
+    environment: Mapping[str, str] = field(default_factory=dict)
+    process: "subprocess.Popen[bytes] | None" = None
+    _started_at: float = 0.0
+    _backoff_seconds: float = 0.0
+
+    def start(self) -> None:
+        """From the main thread: the kernel ends the child when the starting thread ends."""
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "baton", *self.arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, **self.environment},
+                start_new_session=True,  # its ranks share its group, and Ctrl-C reaches only us
+                preexec_fn=lambda: _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            )
+        self._started_at = time.monotonic()
+
+    @property
+    def has_exited(self) -> bool:
+        return self.process is not None and self.process.poll() is not None
+
+    def restart_if_due(self) -> str | None:
+        """Start it again if it has exited, ever more slowly if it keeps doing so. Says why."""
+        age = time.monotonic() - self._started_at
+        if not self.has_exited or age < self._backoff_seconds:
+            return None
+        reason = self.explain_exit()
+        longer = min(2 * self._backoff_seconds + 1, _MAX_BACKOFF_SECONDS)
+        self._backoff_seconds = 0.0 if age > _STABLE_SECONDS else longer
+        self.signal(signal.SIGKILL)
+        self.start()
+        return reason
+
+    def signal(self, number: int) -> None:
+        if self.process is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, number)
+
+    def explain_exit(self) -> str:
+        assert self.process is not None
+        if self.process.returncode == -signal.SIGKILL:
+            return f"{self.name} was killed, perhaps for lack of memory"
+        lines = self.log.read_text(errors="replace").strip().splitlines()[-50:]
+        ours = [line.partition(ERROR_PREFIX)[2] for line in lines if ERROR_PREFIX in line]
+        errors = [line for line in lines if "Error" in line or "error:" in line]
+        said = (ours or errors or [f"exit status {self.process.returncode}"])[-1]
+        return f"{self.name}: {said} (log: {self.log})"
+
+
+def stop_all(children: Sequence[Child], grace_seconds: float = 3.0) -> None:
+    """SIGINT, since to a worker SIGTERM means a drain, and here there is nowhere to drain to."""
+    for child in children:
+        child.signal(signal.SIGINT)
+    deadline = time.monotonic() + grace_seconds
+    for child in children:
+        if child.process is not None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.process.wait(max(0.0, deadline - time.monotonic()))
+            child.signal(signal.SIGKILL)
+            child.process.wait()
