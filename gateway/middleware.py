@@ -65,6 +65,8 @@ class PlacementMiddleware:
                     outgoing = MutableHeaders(scope=head)
                     outgoing["x-baton-prefill"] = quote(placement.prefill_worker)
                     outgoing["x-baton-decode"] = quote(placement.decode_worker)
+                    predicted = str(placement.num_predicted_cached_tokens)
+                    outgoing["x-baton-predicted-cached-tokens"] = predicted
                     if reuse := context.reuse:
                         outgoing["x-baton-moved-bytes"] = str(reuse.moved_bytes)
                         outgoing["x-baton-miss-reason"] = reuse.miss_reason
