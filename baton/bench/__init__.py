@@ -1,0 +1,1 @@
+"""Replays agent traffic against OpenAI-compatible servers, and measures them."""
