@@ -1,6 +1,6 @@
 """The sizes of the seeded checkpoints. Head, latent and convolution sizes are always K3's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from k3_cpu.checkpoints.vocabulary import END_OF_MESSAGE, PAD, VOCAB_SIZE, control_id
@@ -9,6 +9,19 @@ HEAD_DIM = 128
 LATENT_DIM = 512
 SHARED_KEY_DIM = 64
 CONVOLUTION_TAPS = 4
+
+_MXFP4 = {
+    "quant_method": "compressed-tensors",
+    "quantization_status": "compressed",
+    "format": "mxfp4-pack-quantized",
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32},
+        }
+    },
+    "ignore": [r"re:(?!.*\.experts\.).*"],
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,9 @@ class Shape:
     expert_width: int
     residual_block: int
     context: int
+    has_vision: bool = False
+    is_packed: bool = False
+    """Routed experts in MXFP4. vLLM reads K3's form of it only under the vision wrapper."""
 
     def is_mla(self, layer: int) -> bool:
         return layer % 4 == 3
@@ -72,6 +88,7 @@ class Shape:
             "moe_intermediate_size": self.expert_width,
             "routed_expert_hidden_size": self.expert_latent,
             "latent_moe_use_norm": True,
+            **({"quantization_config": _MXFP4} if self.is_packed else {}),
         }
 
 
@@ -104,3 +121,8 @@ SHAPES = {
         context=262_144,
     ),
 }
+SHAPES["k3-mini-vision"] = replace(SHAPES["k3-mini"], has_vision=True)
+SHAPES["k3-slice-mxfp4"] = replace(SHAPES["k3-slice"], has_vision=True, is_packed=True)
+
+# Each DSpark draft, with its target's shape.
+DRAFTS = {f"{name}-dspark": SHAPES[name] for name in ("k3-mini", "k3-slice")}

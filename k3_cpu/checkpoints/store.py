@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from k3_cpu.checkpoints.shapes import SHAPES, Shape
+from k3_cpu.checkpoints import vision
+from k3_cpu.checkpoints.draft import draft_config, draft_tensors
+from k3_cpu.checkpoints.shapes import DRAFTS, SHAPES, Shape
 from k3_cpu.checkpoints.vocabulary import END_OF_MESSAGE, PAD, tokenizer_json
 from k3_cpu.checkpoints.weights import SeededWeights, Tensors
 
@@ -29,7 +31,8 @@ def ensure_checkpoint(name: str) -> Path:
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(cache / f"{name}.lock"), tempfile.TemporaryDirectory(dir=cache) as scratch:
             if not folder.exists():
-                write_checkpoint(Path(scratch) / name, SHAPES[name]).rename(folder)
+                write = write_draft if name in DRAFTS else write_checkpoint
+                write(Path(scratch) / name, (SHAPES | DRAFTS)[name]).rename(folder)
     return folder
 
 
@@ -50,12 +53,24 @@ def is_seeded_checkpoint(folder: Path) -> bool:
 def write_checkpoint(folder: Path, shape: Shape, seed: int = 0) -> Path:
     folder.mkdir(parents=True)
     write_tokenizer(folder, shape.context)
-    (folder / "config.json").write_text(json.dumps(shape.config(), indent=1))
-    weights = SeededWeights(shape, seed)
+    config, weights = shape.config(), SeededWeights(shape, seed)
     parts = [weights.ends(), *map(weights.layer, range(shape.num_layers))]
+    if shape.has_vision:
+        config = vision.wrap_config(config)
+        parts = [((vision.TEXT_PREFIX + name, values) for name, values in part) for part in parts]
+        parts.append(vision.tower(weights))
+        (folder / "preprocessor_config.json").write_text(json.dumps(vision.PREPROCESSOR, indent=1))
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
     paths = [folder / f"model-{index:05}.safetensors" for index in range(len(parts))]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         list(threads.map(write_safetensors, paths, parts))
+    return folder
+
+
+def write_draft(folder: Path, target: Shape, seed: int = 0) -> Path:
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(draft_config(target), indent=1))
+    write_safetensors(folder / "model.safetensors", draft_tensors(SeededWeights(target, seed)))
     return folder
 
 
@@ -74,13 +89,14 @@ def write_tokenizer(folder: Path, context: int) -> None:
 
 
 def write_safetensors(path: Path, tensors: Tensors) -> None:
-    """Save as bfloat16, which NumPy lacks: it is the upper half of each float32."""
+    """Save floats as bfloat16, which NumPy lacks: it is the upper half of each float32."""
     header, payloads, offset = {}, [], 0
     for name, values in tensors:
-        halves = np.ascontiguousarray(values.astype("<f4", copy=False).view("<u2")[..., 1::2])
-        end = offset + halves.nbytes
-        header[name] = {"dtype": "BF16", "shape": values.shape, "data_offsets": [offset, end]}
-        payloads.append(halves)
+        dtype = "U8" if values.dtype == np.uint8 else "BF16"
+        kept = values if dtype == "U8" else values.astype("<f4", copy=False).view("<u2")[..., 1::2]
+        end = offset + kept.nbytes
+        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [offset, end]}
+        payloads.append(np.ascontiguousarray(kept))
         offset = end
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)

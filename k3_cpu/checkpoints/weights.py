@@ -7,6 +7,7 @@ Two things are built in rather than drawn, through hidden channels that only the
   where rounding alone picks another expert, and two correct runs would then disagree.
 """
 
+import math
 import zlib
 from collections.abc import Iterator
 from statistics import NormalDist
@@ -18,9 +19,10 @@ from k3_cpu.checkpoints.shapes import CONVOLUTION_TAPS, HEAD_DIM, LATENT_DIM, SH
 from k3_cpu.checkpoints.vocabulary import END_OF_MESSAGE, PRINTABLE_IDS, VOCAB_SIZE, control_id
 
 Array = NDArray[np.float32]
-Tensors = Iterator[tuple[str, Array]]
+Tensors = Iterator[tuple[str, Array | NDArray[np.uint8]]]
 
 _QUANTILES = np.array([NormalDist().inv_cdf((i + 0.5) / 256) for i in range(256)], np.float32)
+_FP4_RMS = 2.93
 
 
 class SeededWeights:
@@ -29,10 +31,7 @@ class SeededWeights:
         self._num_reserved = 1 + shape.num_experts
 
     def normal(self, name: str, *size: int, std: float = 1.0) -> Array:
-        """Built on the raw bit stream, which NumPy keeps stable across versions."""
-        count = int(np.prod(size))
-        bits = np.random.PCG64([self.seed, zlib.crc32(name.encode())]).random_raw(-(-count // 8))
-        return (_QUANTILES * np.float32(std))[bits.view(np.uint8)[:count]].reshape(size)
+        return (_QUANTILES * np.float32(std))[self._bytes(name, *size)]
 
     def linear(self, name: str, inputs: int, outputs: int, gain: float = 1.0) -> tuple[str, Array]:
         return f"{name}.weight", self.normal(name, outputs, inputs, std=gain * inputs**-0.5)
@@ -46,7 +45,7 @@ class SeededWeights:
         embedding[:, 1 : self._num_reserved] = 4.0 * ranks / num_experts - 2.0
         yield "model.embed_tokens.weight", embedding
         yield from self._residual_attention("model.output_attn_res")
-        yield self._norm("model.norm", hidden)
+        yield self.norm("model.norm", hidden)
         name, head = self.linear("lm_head", hidden, VOCAB_SIZE, gain=2.0)
         head[:, 0] = -12.0
         head[[*PRINTABLE_IDS, control_id(END_OF_MESSAGE)], 0] = 0.0
@@ -54,29 +53,45 @@ class SeededWeights:
 
     def layer(self, index: int) -> Tensors:
         shape, at = self.shape, f"model.layers.{index}"
-        yield self._norm(f"{at}.input_layernorm", shape.hidden)
-        yield self._norm(f"{at}.post_attention_layernorm", shape.hidden)
+        yield self.norm(f"{at}.input_layernorm", shape.hidden)
+        yield self.norm(f"{at}.post_attention_layernorm", shape.hidden)
         yield from self._residual_attention(f"{at}.self_attention_res")
         yield from self._residual_attention(f"{at}.mlp_res")
         yield from (self._mla if shape.is_mla(index) else self._kda)(f"{at}.self_attn")
         if index == 0:
-            yield from self._mlp(f"{at}.mlp", shape.dense_width)
+            yield from self.mlp(f"{at}.mlp", shape.dense_width)
         else:
             yield from self._moe(f"{at}.block_sparse_moe")
 
-    def _writer(self, name: str, inputs: int, gain: float) -> tuple[str, Array]:
+    def _bytes(self, name: str, *size: int) -> NDArray[np.uint8]:
+        """From the raw bit stream, which NumPy keeps stable across versions."""
+        count = int(np.prod(size))
+        bits = np.random.PCG64([self.seed, zlib.crc32(name.encode())]).random_raw(-(-count // 8))
+        return bits.view(np.uint8)[:count].reshape(size)
+
+    def _expert(self, name: str, inputs: int, outputs: int) -> Tensors:
+        if not self.shape.is_packed:
+            yield self.linear(name, inputs, outputs)
+            return
+        # MXFP4: two 4-bit floats a byte, and a power of two for each 32, stored with a bias of 127.
+        yield f"{name}.weight_packed", self._bytes(name, outputs, inputs // 2)
+        exponent = 127 + math.floor(math.log2(inputs**-0.5 / _FP4_RMS))
+        spread = self._bytes(f"{name}.scale", outputs, inputs // 32) & np.uint8(1)
+        yield f"{name}.weight_scale", spread + np.uint8(exponent)
+
+    def writer(self, name: str, inputs: int, gain: float) -> tuple[str, Array]:
         """A projection into the residual stream, which leaves the reserved channels alone."""
         name, weight = self.linear(name, inputs, self.shape.hidden, gain)
         weight[: self._num_reserved] = 0.0
         return name, weight
 
-    def _norm(self, name: str, width: int) -> tuple[str, Array]:
+    def norm(self, name: str, width: int) -> tuple[str, Array]:
         weight = 1 + self.normal(name, width, std=0.1)
         weight[: self._num_reserved] = 1.0
         return f"{name}.weight", weight
 
     def _residual_attention(self, at: str) -> Tensors:
-        yield self._norm(f"{at}_norm", self.shape.hidden)
+        yield self.norm(f"{at}_norm", self.shape.hidden)
         yield self.linear(f"{at}_proj", self.shape.hidden, 1, gain=0.3)
 
     def _kda(self, at: str) -> Tensors:
@@ -93,25 +108,28 @@ class SeededWeights:
         yield f"{at}.A_log", self.normal(f"{at}.A_log", heads, std=0.1)
         # Channels remember from one token to many thousands.
         yield f"{at}.dt_bias", self.normal(f"{at}.dt_bias", width, std=2.5) - np.float32(6)
-        yield self._norm(f"{at}.o_norm", HEAD_DIM)
-        yield self._writer(f"{at}.o_proj", width, gain=1.2)
+        yield self.norm(f"{at}.o_norm", HEAD_DIM)
+        yield self.writer(f"{at}.o_proj", width, gain=1.2)
 
     def _mla(self, at: str) -> Tensors:
+        yield from self.latent_attention(at)
+        yield self.linear(f"{at}.g_proj", self.shape.hidden, self.shape.num_heads * HEAD_DIM)
+
+    def latent_attention(self, at: str) -> Tensors:
         hidden, heads, rank = self.shape.hidden, self.shape.num_heads, self.shape.query_rank
         yield self.linear(f"{at}.q_a_proj", hidden, rank)
-        yield self._norm(f"{at}.q_a_layernorm", rank)
+        yield self.norm(f"{at}.q_a_layernorm", rank)
         # Sharp attention: a flat softmax would average distant rows away.
         yield self.linear(f"{at}.q_b_proj", rank, heads * (HEAD_DIM + SHARED_KEY_DIM), gain=3.0)
         yield self.linear(f"{at}.kv_a_proj_with_mqa", hidden, LATENT_DIM + SHARED_KEY_DIM)
-        yield self._norm(f"{at}.kv_a_layernorm", LATENT_DIM)
+        yield self.norm(f"{at}.kv_a_layernorm", LATENT_DIM)
         yield self.linear(f"{at}.kv_b_proj", LATENT_DIM, heads * 2 * HEAD_DIM)
-        yield self.linear(f"{at}.g_proj", hidden, heads * HEAD_DIM)
-        yield self._writer(f"{at}.o_proj", heads * HEAD_DIM, gain=2.5)
+        yield self.writer(f"{at}.o_proj", heads * HEAD_DIM, gain=2.5)
 
-    def _mlp(self, at: str, width: int) -> Tensors:
+    def mlp(self, at: str, width: int) -> Tensors:
         yield self.linear(f"{at}.gate_proj", self.shape.hidden, width)
         yield self.linear(f"{at}.up_proj", self.shape.hidden, width)
-        yield self._writer(f"{at}.down_proj", width, gain=0.6)
+        yield self.writer(f"{at}.down_proj", width, gain=0.6)
 
     def _moe(self, at: str) -> Tensors:
         shape = self.shape
@@ -125,9 +143,9 @@ class SeededWeights:
         yield f"{at}.gate.e_score_correction_bias", bias
         yield self.linear(f"{at}.routed_expert_down_proj", shape.hidden, latent)
         for expert in range(shape.num_experts):
-            yield self.linear(f"{at}.experts.{expert}.w1", latent, width)
-            yield self.linear(f"{at}.experts.{expert}.w3", latent, width)
-            yield self.linear(f"{at}.experts.{expert}.w2", width, latent)
-        yield self._norm(f"{at}.routed_expert_norm", latent)
-        yield self._writer(f"{at}.routed_expert_up_proj", latent, gain=0.3)
-        yield from self._mlp(f"{at}.shared_experts", 2 * width)
+            yield from self._expert(f"{at}.experts.{expert}.w1", latent, width)
+            yield from self._expert(f"{at}.experts.{expert}.w3", latent, width)
+            yield from self._expert(f"{at}.experts.{expert}.w2", width, latent)
+        yield self.norm(f"{at}.routed_expert_norm", latent)
+        yield self.writer(f"{at}.routed_expert_up_proj", latent, gain=0.3)
+        yield from self.mlp(f"{at}.shared_experts", 2 * width)

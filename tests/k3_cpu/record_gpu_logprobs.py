@@ -1,6 +1,6 @@
 """Record what vLLM's own K3 model answers on a GPU, for CI to hold the CPU model to.
 
-    python tests/k3_cpu/record_gpu_logprobs.py tests/k3_cpu/gpu_logprobs.json
+python tests/k3_cpu/record_gpu_logprobs.py tests/k3_cpu/gpu_logprobs.json
 """
 
 import json
