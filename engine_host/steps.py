@@ -20,12 +20,14 @@ class StepMeter:
 
     def take(self) -> Step | None:
         step, self._ended = self._ended, None
-        return step
+        return step if step and (step.num_prefill_tokens or step.num_decodes) else None
 
     def _on_schedule(self, *args: Any) -> Any:
         started, output = time.perf_counter(), self._schedule(*args)
         prefill_tokens = prefill_pairs = decodes = decode_pairs = 0
         for request_id, count in output.num_scheduled_tokens.items():
+            if self._scheduler.turns[request_id].is_probe:
+                continue
             request = self._scheduler.requests[request_id]
             end = request.num_computed_tokens
             if end - count >= max(request.num_prompt_tokens, request.num_tokens - 1):

@@ -20,3 +20,5 @@ class Turn:
     reuse: Reuse = field(default_factory=Reuse)
     num_idle_lookups: int = 0
     has_started: bool = False
+    is_probe: bool = False
+    """A warm-up or a canary: it parks only at its cuts, and nothing counts or pools it."""

@@ -50,6 +50,16 @@ class RouterStub:
                 request_serializer=cluster__api_dot_proto_dot_router__pb2.GetClusterRequest.SerializeToString,
                 response_deserializer=cluster__api_dot_proto_dot_router__pb2.Cluster.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/baton.v1.Router/Drain',
+                request_serializer=cluster__api_dot_proto_dot_router__pb2.DrainRequest.SerializeToString,
+                response_deserializer=cluster__api_dot_proto_dot_router__pb2.DrainResponse.FromString,
+                _registered_method=True)
+        self.Purge = channel.unary_unary(
+                '/baton.v1.Router/Purge',
+                request_serializer=cluster__api_dot_proto_dot_router__pb2.PurgeRequest.SerializeToString,
+                response_deserializer=cluster__api_dot_proto_dot_router__pb2.PurgeResponse.FromString,
+                _registered_method=True)
         self.Relay = channel.stream_stream(
                 '/baton.v1.Router/Relay',
                 request_serializer=cluster__api_dot_proto_dot_router__pb2.RelayRequests.SerializeToString,
@@ -79,6 +89,20 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Move a worker's streams and let it exit. Returns once the worker has been told.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Purge(self, request, context):
+        """Forget every snapshot, on workers and in the pool.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Relay(self, request_iterator, context):
         """For gateways: many requests on one stream, with errors as outputs.
         """
@@ -103,6 +127,16 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.GetCluster,
                     request_deserializer=cluster__api_dot_proto_dot_router__pb2.GetClusterRequest.FromString,
                     response_serializer=cluster__api_dot_proto_dot_router__pb2.Cluster.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=cluster__api_dot_proto_dot_router__pb2.DrainRequest.FromString,
+                    response_serializer=cluster__api_dot_proto_dot_router__pb2.DrainResponse.SerializeToString,
+            ),
+            'Purge': grpc.unary_unary_rpc_method_handler(
+                    servicer.Purge,
+                    request_deserializer=cluster__api_dot_proto_dot_router__pb2.PurgeRequest.FromString,
+                    response_serializer=cluster__api_dot_proto_dot_router__pb2.PurgeResponse.SerializeToString,
             ),
             'Relay': grpc.stream_stream_rpc_method_handler(
                     servicer.Relay,
@@ -191,6 +225,60 @@ class Router:
             '/baton.v1.Router/GetCluster',
             cluster__api_dot_proto_dot_router__pb2.GetClusterRequest.SerializeToString,
             cluster__api_dot_proto_dot_router__pb2.Cluster.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Router/Drain',
+            cluster__api_dot_proto_dot_router__pb2.DrainRequest.SerializeToString,
+            cluster__api_dot_proto_dot_router__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Purge(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Router/Purge',
+            cluster__api_dot_proto_dot_router__pb2.PurgeRequest.SerializeToString,
+            cluster__api_dot_proto_dot_router__pb2.PurgeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,6 +36,10 @@ class RouterStub:
     """A request that fails ends with a gRPC error status. Cancelling the call cancels it."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_router_pb2.CancelRequest, _router_pb2.CancelResponse]
     GetCluster: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetClusterRequest, _router_pb2.Cluster]
+    Drain: _grpc.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainResponse]
+    """Move a worker's streams and let it exit. Returns once the worker has been told."""
+    Purge: _grpc.UnaryUnaryMultiCallable[_router_pb2.PurgeRequest, _router_pb2.PurgeResponse]
+    """Forget every snapshot, on workers and in the pool."""
     Relay: _grpc.StreamStreamMultiCallable[_router_pb2.RelayRequests, _router_pb2.RelayOutputs]
     """For gateways: many requests on one stream, with errors as outputs."""
 
@@ -46,6 +50,10 @@ class RouterAsyncStub(RouterStub):
     """A request that fails ends with a gRPC error status. Cancelling the call cancels it."""
     Cancel: _aio.UnaryUnaryMultiCallable[_router_pb2.CancelRequest, _router_pb2.CancelResponse]  # type: ignore[assignment]
     GetCluster: _aio.UnaryUnaryMultiCallable[_router_pb2.GetClusterRequest, _router_pb2.Cluster]  # type: ignore[assignment]
+    Drain: _aio.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainResponse]  # type: ignore[assignment]
+    """Move a worker's streams and let it exit. Returns once the worker has been told."""
+    Purge: _aio.UnaryUnaryMultiCallable[_router_pb2.PurgeRequest, _router_pb2.PurgeResponse]  # type: ignore[assignment]
+    """Forget every snapshot, on workers and in the pool."""
     Relay: _aio.StreamStreamMultiCallable[_router_pb2.RelayRequests, _router_pb2.RelayOutputs]  # type: ignore[assignment]
     """For gateways: many requests on one stream, with errors as outputs."""
 
@@ -71,6 +79,22 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.GetClusterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.Cluster, _abc.Awaitable[_router_pb2.Cluster]]: ...
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _router_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.DrainResponse, _abc.Awaitable[_router_pb2.DrainResponse]]:
+        """Move a worker's streams and let it exit. Returns once the worker has been told."""
+
+    @_abc_1.abstractmethod
+    def Purge(
+        self,
+        request: _router_pb2.PurgeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.PurgeResponse, _abc.Awaitable[_router_pb2.PurgeResponse]]:
+        """Forget every snapshot, on workers and in the pool."""
 
     @_abc_1.abstractmethod
     def Relay(

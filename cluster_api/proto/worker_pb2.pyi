@@ -54,6 +54,10 @@ class Command(_message.Message):
     RESYNC_FIELD_NUMBER: _builtins.int
     PURGE_FIELD_NUMBER: _builtins.int
     SET_ROLE_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
+    DISMISS_FIELD_NUMBER: _builtins.int
+    CANARY_FIELD_NUMBER: _builtins.int
+    DISTRUST_FIELD_NUMBER: _builtins.int
     abort: _builtins.str
     """An attempt's id. Nothing more is reported for it."""
     suspend: _builtins.str
@@ -63,9 +67,17 @@ class Command(_message.Message):
     resync: _builtins.bool
     """Report a Hello again, with every snapshot."""
     purge: _builtins.bool
-    """Forget every snapshot."""
+    """Forget every snapshot, parked or pooled."""
     set_role: _builtins.str
     """Take this role from now on, and report a Hello again."""
+    drain: _builtins.bool
+    """Begin to drain, as on SIGTERM."""
+    dismiss: _builtins.bool
+    """This router needs nothing more from the draining worker."""
+    canary: _builtins.bool
+    """Answer the canary prompt. Every router gets the result."""
+    distrust: _builtins.str
+    """A worker's id. Drop what it wrote to the pool; that worker also drops what it has parked."""
     @_builtins.property
     def submit(self) -> Global___Submit: ...
     @_builtins.property
@@ -86,12 +98,16 @@ class Command(_message.Message):
         resync: _builtins.bool = ...,
         purge: _builtins.bool = ...,
         set_role: _builtins.str = ...,
+        drain: _builtins.bool = ...,
+        dismiss: _builtins.bool = ...,
+        canary: _builtins.bool = ...,
+        distrust: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "export", b"export", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "export", b"export", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -196,8 +212,18 @@ class Report(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     POOLED_FIELD_NUMBER: _builtins.int
     UNPOOLED_FIELD_NUMBER: _builtins.int
+    IS_DRAINING_FIELD_NUMBER: _builtins.int
+    CANARY_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
+    IS_BUSY_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Counts this session's reports from 1."""
+    is_draining: _builtins.bool
+    """Set in every report from the start of a drain."""
+    fault: _builtins.str
+    """The engine has computed nonsense. Nothing else in this report may be used."""
+    is_busy: _builtins.bool
+    """Sent alone, by another thread, while the engine's is at work on one long step."""
     @_builtins.property
     def hello(self) -> Global___Hello:
         """In a session's first report and after a resync; `stored` then lists every snapshot."""
@@ -226,6 +252,8 @@ class Report(_message.Message):
 
     @_builtins.property
     def unpooled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def canary(self) -> Global___Canary: ...
     def __init__(
         self,
         *,
@@ -240,10 +268,14 @@ class Report(_message.Message):
         step: Global___Step | None = ...,
         pooled: _abc.Iterable[Global___SnapshotInfo] | None = ...,
         unpooled: _abc.Iterable[_builtins.bytes] | None = ...,
+        is_draining: _builtins.bool = ...,
+        canary: Global___Canary | None = ...,
+        fault: _builtins.str = ...,
+        is_busy: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "load", b"load", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "hello", b"hello", "load", b"load", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "hello", b"hello", "load", b"load", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "sequence", b"sequence", "step", b"step", "stored", b"stored", "unpooled", b"unpooled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "sequence", b"sequence", "step", b"step", "stored", b"stored", "unpooled", b"unpooled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -287,6 +319,7 @@ class Hello(_message.Message):
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     METRICS_URL_FIELD_NUMBER: _builtins.int
     FAILURE_DOMAIN_FIELD_NUMBER: _builtins.int
+    FIRST_CANARY_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """Changes with every start."""
     role: _builtins.str
@@ -307,6 +340,10 @@ class Hello(_message.Message):
     def traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Workers exchange snapshots only if all of these are equal."""
 
+    @_builtins.property
+    def first_canary(self) -> Global___Canary:
+        """As answered during warm-up."""
+
     def __init__(
         self,
         *,
@@ -324,14 +361,37 @@ class Hello(_message.Message):
         max_step_tokens: _builtins.int = ...,
         metrics_url: _builtins.str = ...,
         failure_domain: _builtins.str = ...,
+        first_canary: Global___Canary | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["first_canary", b"first_canary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "failure_domain", b"failure_domain", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "max_tokens", b"max_tokens", "metrics_url", b"metrics_url", "pid", b"pid", "role", b"role", "row_bytes_per_token", b"row_bytes_per_token", "state_bytes", b"state_bytes", "tensor_parallel_size", b"tensor_parallel_size", "traits", b"traits", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "failure_domain", b"failure_domain", "first_canary", b"first_canary", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "max_tokens", b"max_tokens", "metrics_url", b"metrics_url", "pid", b"pid", "role", b"role", "row_bytes_per_token", b"row_bytes_per_token", "state_bytes", b"state_bytes", "tensor_parallel_size", b"tensor_parallel_size", "traits", b"traits", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class Canary(_message.Message):
+    """The greedy answer to a fixed prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.Logprobs]: ...
+    def __init__(
+        self,
+        *,
+        steps: _abc.Iterable[_generation_pb2.Logprobs] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Canary: _TypeAlias = Canary  # noqa: Y015
 
 @_typing.final
 class SnapshotInfo(_message.Message):

@@ -180,6 +180,7 @@ class SnapshotScheduler(Scheduler):
         is_speculating = self.num_spec_tokens > 0 and request.max_tokens > 1
         return bool(
             turn.has_started
+            and not turn.is_probe
             and 0 < request.num_computed_tokens <= request.num_tokens
             and request.status != RequestStatus.FINISHED_ERROR
             and not request.num_nans_in_logits
