@@ -1,5 +1,33 @@
-from cluster_api.config.section import Section
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import ByteSize, Field, PositiveInt
+
+from cluster_api.config.section import Address, Seconds, Section
 
 
 class PoolConfig(Section):
-    pass
+    enabled: bool = True
+    """Whether `baton up` starts a store, and whether workers use the one at `address`."""
+    address: Address | None = None
+    """The store's master. Workers have no pool without it; `baton up` then starts its own."""
+    port: Annotated[int, Field(ge=1, le=65534)] = 8200
+    """The port of `baton store`. Its key listing and metrics take the next one, over HTTP."""
+    memory_bytes: ByteSize = ByteSize(512 << 20)
+    """The memory that one `baton store` lends to the pool. With 0 it runs only the master."""
+    ssd_path: Path | None = None
+    """A folder to which `baton store` offloads entries, so that they outlast its memory."""
+    ssd_bytes: ByteSize = Field(default=ByteSize(100 << 30), ge=16 << 20)
+    """The most that `baton store` keeps in `ssd_path`."""
+    min_tokens: PositiveInt = 64
+    """Shorter snapshots are not written: computing them again is cheaper."""
+    window_bytes: ByteSize = Field(default=ByteSize(16 << 20), ge=1 << 16)
+    """The most that one call moves. Each rank has two staging buffers of this size."""
+    timeout_seconds: Seconds = 4.0
+    """After a call this slow, a worker does without the pool until it answers again."""
+    list_seconds: Seconds = 5.0
+    """How often a worker lists the pool. A slow listing is repeated less often."""
+
+    @property
+    def is_used(self) -> bool:
+        return self.enabled and self.address is not None

@@ -1,0 +1,1 @@
+"""The pool: snapshots in a Mooncake Store, beyond the life of any one worker."""

@@ -1,0 +1,62 @@
+"""Starting a Mooncake Store client, for a member that lends memory or for a worker."""
+
+import ctypes
+import os
+import signal
+import socket
+from typing import Any
+
+from cluster_api.errors import UserError
+from kv_transfer.loopback import confine_listeners
+from kv_transfer.native import import_mooncake
+
+_PR_SET_PDEATHSIG = 1
+_LIBC = ctypes.CDLL(None)
+_SCRATCH_BYTES = 1 << 20
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def is_listening(address: str) -> bool:
+    try:
+        socket.create_connection(split_address(address), timeout=1).close()
+    except OSError:
+        return False
+    return True
+
+
+def end_with_parent() -> None:
+    """Have the kernel kill this process when the thread that started it ends."""
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def connect(
+    master: str, host: str, protocol: str, devices: str, lent_bytes: int = 0, ssd_path: str = ""
+) -> Any:
+    """May block for minutes if the master does not answer."""
+    # The pool is host memory, which NVLink does not reach.
+    protocol = "rdma" if protocol == "rdma" else "tcp"
+    os.environ.pop("MC_INTRANODE_NVLINK", None)
+    if protocol == "tcp":
+        os.environ["MC_FORCE_TCP"] = "1"
+    os.environ.setdefault("MC_STORE_CLIENT_METRIC", "0")
+    os.environ.setdefault("MC_YLT_LOG_LEVEL", "critical")
+    store = import_mooncake("store").MooncakeDistributedStore()
+    status = store.setup(
+        local_hostname=host,
+        metadata_server="P2PHANDSHAKE",
+        global_segment_size=lent_bytes,
+        local_buffer_size=_SCRATCH_BYTES,
+        protocol=protocol,
+        rdma_devices=devices,
+        master_server_addr=master,
+        enable_ssd_offload=bool(ssd_path),
+        ssd_offload_path=ssd_path,
+    )
+    if status != 0:
+        raise UserError(f"Mooncake could not join the store at {master} (status {status})")
+    confine_listeners(host)
+    return store
