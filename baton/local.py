@@ -19,17 +19,21 @@ _GPU_SHARE = 0.85
 
 def plan_children(config: Config, vllm_flags: Sequence[str], folder: Path) -> list[Child]:
     """The processes, not yet started. Their configuration and logs go in `folder`."""
+    has_own_store = config.pool.enabled and config.pool.address is None
+    if has_own_store:
+        config = _with_own_store(config)
     path = folder / "config.json"
     path.touch(mode=0o600)
     path.write_text(config.dump_with_secrets())
     roles = ["prefill"] * config.prefill.count + ["decode"] * config.decode.count
-    ports = free_ports(config.host, len(roles), avoid={config.port, config.router_port})
+    taken = {config.port, config.router_port, config.pool.port, config.pool.port + 1}
+    ports = free_ports(config.host, len(roles), avoid=taken)
 
     def child(name: str, *arguments: str, environment: dict[str, str] | None = None) -> Child:
         command = [arguments[0], f"--config={path}", *arguments[1:]]
         return Child(name, command, folder / f"{name}.log", environment or {})
 
-    children = []
+    children = [child("store", "store")] if has_own_store else []
     shares = _share_devices([_num_ranks(config, role, vllm_flags) for role in roles])
     for index, (role, port, (environment, share)) in enumerate(
         zip(roles, ports, shares, strict=True)
@@ -57,6 +61,17 @@ def free_ports(host: str, count: int, avoid: set[int] | None = None) -> list[int
                     held.enter_context(socket.create_server((host, port), family=family))
                     ports.append(port)
     return ports
+
+
+def _with_own_store(config: Config) -> Config:
+    """The store takes two ports in a row."""
+    family, taken = socket.AF_INET6 if ":" in config.host else socket.AF_INET, {config.port}
+    taken |= {config.router_port, config.port - 1, config.router_port - 1}
+    while True:
+        (port,) = free_ports(config.host, 1, avoid=taken)
+        with suppress(OSError), socket.create_server((config.host, port + 1), family=family):
+            own = {"port": port, "address": join_address(config.reachable_host, port)}
+            return config.model_copy(update={"pool": config.pool.model_copy(update=own)})
 
 
 def _num_ranks(config: Config, role: str, vllm_flags: Sequence[str]) -> int:
