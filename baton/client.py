@@ -1,9 +1,11 @@
 """Talking to a running cluster's gateway."""
 
+import ssl
 from typing import Any
 
 import httpx
 
+from cluster_api.config import Config
 from cluster_api.errors import UserError
 
 
@@ -12,6 +14,19 @@ class GatewayClient:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._http = httpx.Client(headers=headers, timeout=timeout_seconds, trust_env=False)
+
+    @classmethod
+    def of_launcher(cls, config: Config, url: str) -> "GatewayClient":
+        """For polling a gateway that this process started with `config`."""
+        secret, tls = config.security.cluster_secret, config.security.tls
+        client = cls(url, secret.get_secret_value() if secret else None, timeout_seconds=2)
+        if tls.http:
+            trust = ssl.create_default_context(cafile=tls.ca_file or tls.cert_file)
+            trust.check_hostname = False  # it is dialled by address
+            trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+            headers = client._http.headers
+            client._http = httpx.Client(headers=headers, timeout=2, trust_env=False, verify=trust)
+        return client
 
     def send(self, method: str, path: str, **options: Any) -> httpx.Response:
         """Raises UserError unless it succeeds."""

@@ -1,9 +1,17 @@
 """gRPC servers and channels, with the options that every link shares."""
 
+import ssl
+from functools import partial
+from pathlib import Path
+from typing import Any
+
 import grpc
 
+from cluster_api.access import Access
 from cluster_api.config import Config
+from cluster_api.config.security import TlsConfig
 from cluster_api.errors import UserError
+from cluster_api.guard import Guard
 
 _MAX_MESSAGE_BYTES = 512 << 20  # a million-token prompt with its images
 _OPTIONS = (
@@ -35,14 +43,52 @@ def join_address(host: str, port: int) -> str:
 
 
 def open_server(config: Config, port: int) -> grpc.aio.Server:
-    """A server bound to the configured host, not yet started."""
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    """A server bound to the configured host, not yet started. It checks keys before any handler."""
+    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=[Guard(Access(config.security))])
+    address, tls = join_address(config.host, port), config.security.tls
     try:
-        server.add_insecure_port(join_address(config.host, port))
+        if tls.cert_file and tls.key_file:
+            check_certificate(tls)
+            pair = _read(tls.key_file), _read(tls.cert_file)
+            server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            server.add_insecure_port(address)
     except RuntimeError as error:
         raise UserError(f"cannot listen on {config.host} port {port}: is it in use?") from error
     return server
 
 
 def open_channel(config: Config, address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
+    """To another component. Every call on it carries the cluster secret."""
+    tls, secret = config.security.tls, config.security.cluster_secret
+    if tls.cert_file:
+        name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+        trust = grpc.ssl_channel_credentials(_read(tls.ca_file or tls.cert_file))
+        channel = grpc.aio.secure_channel(address, trust, options=[*_CHANNEL_OPTIONS, *name])
+    else:
+        channel = grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
+    if secret:
+        # Not interceptors: they wrap each call in another, which streams and cancels differently.
+        metadata = (("authorization", f"Bearer {secret.get_secret_value()}"),)
+        for kind in ("unary_unary", "unary_stream", "stream_unary", "stream_stream"):
+            setattr(channel, kind, partial(_method_with, metadata, getattr(channel, kind)))
+    return channel
+
+
+def check_certificate(tls: TlsConfig) -> None:
+    """Raises UserError. gRPC would report a bad certificate as a port that it cannot bind."""
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(tls.cert_file or "", tls.key_file)
+    except OSError as error:
+        raise UserError(f"cannot load {tls.cert_file} with {tls.key_file}: {error}") from None
+
+
+def _method_with(metadata: Any, make_method: Any, *args: Any, **kwargs: Any) -> Any:
+    return partial(make_method(*args, **kwargs), metadata=metadata)
+
+
+def _read(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read the TLS file {path}: {error.strerror}") from None

@@ -7,14 +7,15 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from google.protobuf.message import Message
 
-from gateway.middleware import error_response
+from gateway.auth import ANY_KEY
+from gateway.errors import error_response
 from gateway.relay import Relay
 
 
 def cluster_routes(relay: Relay) -> APIRouter:
     routes = APIRouter()
 
-    @routes.get("/v1/cluster")
+    @routes.get("/v1/cluster", dependencies=[ANY_KEY])
     async def cluster() -> Response:
         try:
             view = await relay.get_cluster()

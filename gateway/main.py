@@ -13,6 +13,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from gateway.auth import guard_app
 from gateway.cluster_routes import cluster_routes
 from gateway.engine_client import RouterClient, build_async_llm
 from gateway.middleware import PlacementMiddleware
@@ -46,6 +47,7 @@ async def run_gateway(config: Config, flags: Sequence[str]) -> None:
     app = build_app(args, ("generate",), vllm_config.model_config)
     await init_app_state(engine, app.state, args, ("generate",))
     app.router.routes[:] = [r for r in app.router.routes if getattr(r, "path", "") in ALLOWED_PATHS]
+    guard_app(app, config)
     app.include_router(cluster_routes(client.relay))
     settings = uvicorn.Config(
         PlacementMiddleware(app),

@@ -26,7 +26,7 @@ _STATUS_CODES = {
     pb.Error.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     pb.Error.DEADLINE: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
-_GATEWAY_FIELDS = {"tenant", "engine_request", "media"}
+_GATEWAY_FIELDS = {"engine_request", "media"}  # and `tenant`, which the guard checks and sets
 
 Lives = dict[str, RequestLife]
 

@@ -9,6 +9,7 @@ import uvloop
 from baton import options
 from baton.models import find_model
 from baton.preflight import check_port, check_rdma
+from cluster_api.access import check_exposure
 from cluster_api.config import Config
 from cluster_api.telemetry import start_logging
 from decode_worker.profile import DECODE
@@ -90,6 +91,7 @@ def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:
 
 def _prepare(config: Config, component: str, port: int) -> None:
     start_logging(config, component)
+    check_exposure(config, component)
     check_port(config.host, port)
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if config.host == "127.0.0.1":

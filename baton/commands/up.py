@@ -16,6 +16,7 @@ from baton.client import GatewayClient
 from baton.local import plan_children
 from baton.models import ModelFiles, find_model
 from baton.supervisor import Child, stop_all
+from cluster_api.access import check_exposure, with_cluster_secret
 from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.errors import UserError
@@ -42,6 +43,8 @@ def up(
     """Start a cluster on this machine, and restart what dies, until Ctrl-C."""
     given = {"model": model, "prefill.count": prefill, "decode.count": decode}
     config = options.read_config(file, settings, {"host": host, "port": port, **given})
+    config = with_cluster_secret(config)
+    check_exposure(config, "router")
     for taken in (config.port, config.router_port):
         preflight.check_port(config.host, taken)
     preflight.check_rdma(config)
@@ -60,8 +63,9 @@ def up(
         _say(f"Starting {', '.join(child.name for child in children)}; logs are in {folder}")
         for child in children:
             child.start()
-        url = f"http://{join_address(config.reachable_host, config.port)}"
-        if _await_ready(config, GatewayClient(url, timeout_seconds=2), children, stopping):
+        scheme = "https" if config.security.tls.http else "http"
+        url = f"{scheme}://{join_address(config.reachable_host, config.port)}"
+        if _await_ready(config, GatewayClient.of_launcher(config, url), children, stopping):
             _say(_greeting(config, files, url))
         while not stopping.wait(_TICK_SECONDS):
             for child in children:

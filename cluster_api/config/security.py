@@ -22,7 +22,7 @@ class Tenant(Section):
     keys: Annotated[list[Key], Field(min_length=1)]
     """Any of these names the tenant. List two while you rotate one."""
     priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
-    """Lower runs first. A request may ask for a later turn than this, never an earlier one."""
+    """Lower runs first. A request's own `priority` is added to this if it is positive."""
     requests_per_minute: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """In each gateway and each router. Unset means no limit."""
     burst: Annotated[int, Field(ge=1)] | None = None

@@ -1,0 +1,85 @@
+"""The key check in front of every gRPC method. A method that is not named here is an admin's."""
+
+import math
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+
+import grpc
+
+from cluster_api.access import Access, Caller, read_key
+from cluster_api.proto.generation_pb2 import GenerateRequest, Output
+from cluster_api.proto.router_pb2 import CancelRequest
+
+_OPEN = ("/grpc.health.", "/grpc.reflection.")
+_FOR_COMPONENTS = ("/baton.v1.Worker/", "/baton.v1.Router/Relay")
+_GENERATE, _CANCEL = "/baton.v1.Router/Generate", "/baton.v1.Router/Cancel"
+_FOR_TENANTS = (_GENERATE, _CANCEL, "/baton.v1.Router/GetCluster")
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], details: Any
+    ) -> Any:
+        handler, method = await continuation(details), details.method
+        if handler is None or method.startswith(_OPEN):
+            return handler
+        metadata = dict(details.invocation_metadata or ())
+        key = read_key(metadata.get("authorization"), metadata.get("x-api-key"))
+        if method.startswith(_FOR_COMPONENTS):
+            if self._access.is_component(key):
+                return handler
+            return _refusal(grpc.StatusCode.UNAUTHENTICATED, "the cluster secret does not match")
+        caller = self._access.identify(key)
+        if caller is None:
+            return _refusal(grpc.StatusCode.UNAUTHENTICATED, "send `authorization: Bearer KEY`")
+        if method == _GENERATE:
+            return handler._replace(unary_stream=self._generate(handler.unary_stream, caller))
+        if method == _CANCEL:
+            return handler._replace(unary_unary=_cancel(handler.unary_unary, caller))
+        if method in _FOR_TENANTS or caller.is_admin:
+            return handler
+        return _refusal(grpc.StatusCode.PERMISSION_DENIED, "this call needs the admin key")
+
+    def _generate(self, generate: Any, caller: Caller) -> Any:
+        async def guarded(request: GenerateRequest, context: Any) -> AsyncIterator[Output]:
+            if request.tenant:
+                message = "tenant: only a gateway may set this"
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
+            if wait := self._access.take_turn(caller, time.monotonic()):
+                context.set_trailing_metadata((("retry-after", str(math.ceil(wait))),))
+                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "over the rate limit")
+            caller.stamp(request, request.priority)
+            given_id = request.request_id or secrets.token_hex(8)
+            request.request_id = _scoped(caller, given_id)
+            async with aclosing(generate(request, context)) as outputs:
+                async for output in outputs:
+                    output.request_id = given_id
+                    yield output
+
+        return guarded
+
+
+def _cancel(cancel: Any, caller: Caller) -> Any:
+    async def guarded(request: CancelRequest, context: Any) -> Any:
+        request.request_id = _scoped(caller, request.request_id)
+        return await cancel(request, context)
+
+    return guarded
+
+
+def _scoped(caller: Caller, request_id: str) -> str:
+    """Each tenant has ids of its own, so none can cancel or collide with another's request."""
+    return f"{caller.tenant}/{request_id}" if caller.tenant else request_id
+
+
+def _refusal(code: grpc.StatusCode, message: str) -> Any:
+    async def refuse(requests: Any, context: Any) -> None:
+        await context.abort(code, message)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
