@@ -8,10 +8,10 @@ layers and 64 tokens. This finds accidents; it is no defence against a peer that
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -30,52 +30,44 @@ class Span(NamedTuple):
 
 def row_checksums(spans: Sequence[Span], tokens: range) -> Sums:
     """One for each chunk of `tokens`, which starts at a chunk's edge."""
-    totals = np.zeros(len(tokens) - len(tokens) % -CHUNK_TOKENS, np.uint64)
-    sums, position = _unit_sums(spans), 0
-    for span in spans:
-        start, count = span.first_unit - tokens.start, len(span.data)
-        totals[start : start + count] += sums[position : position + count]
-        position += count
-    chunks: Sums = totals.reshape(-1, CHUNK_TOKENS).sum(axis=1, dtype=np.uint64)
-    return chunks
+    numbers = [span.first_unit - tokens.start for span in spans]
+    return _add_up(spans, numbers, CHUNK_TOKENS, -(-len(tokens) // CHUNK_TOKENS))
 
 
 def state_checksums(spans: Sequence[Span], key: bytes) -> Sums:
     """One for each head. With the key mixed in, one request's state never passes as another's."""
-    return _unit_sums(spans) + np.uint64(int.from_bytes(key[:8], "little"))
+    *numbers, num_heads = accumulate((len(span.data) for span in spans), initial=0)
+    return _add_up(spans, numbers, 1, num_heads) + np.uint64(int.from_bytes(key[:8], "little"))
 
 
-def _unit_sums(spans: Sequence[Span]) -> Sums:
-    if not spans:
-        return np.zeros(0, np.uint64)
-    if spans[0].data.is_cuda:
-        on_device = [
-            (words * _device_weights(words.shape[1], words.device)).sum(dim=1)
-            for words in (span.data.view(torch.int64) for span in spans)
-        ]
-        products = torch.cat(on_device).cpu().numpy().view(np.uint64)
-    else:
-        products = np.concatenate(
-            [
-                np.einsum("uw,w->u", words, _word_weights(words.shape[1]))
-                for words in (span.data.numpy().view(np.uint64) for span in spans)
-            ]
-        )
-    places = [
-        np.arange(len(span.data), dtype=np.uint64) + ((span.region + 1 << 32) + span.first_unit)
-        for span in spans
+def _add_up(spans: Sequence[Span], numbers: Sequence[int], group: int, num_totals: int) -> Sums:
+    """`numbers` has each span's first. Every `group` consecutive numbers share a total."""
+    placed = [
+        (span.data, (span.region + 1 << 32) + span.first_unit, number)
+        for span, number in zip(spans, numbers, strict=True)
     ]
-    return products * _odd_weights(np.concatenate(places))
+    if spans and spans[0].data.is_cuda:
+        from kv_transfer.checksum_kernel import add_up
+
+        return add_up(placed, group, num_totals).numpy().view(np.uint64)
+    return add_up_on_host(placed, group, num_totals)
+
+
+def add_up_on_host(spans: Sequence[tuple[Tensor, int, int]], group: int, num_totals: int) -> Sums:
+    """The reference that the GPU's kernel is tested against."""
+    by_number = np.zeros(num_totals * group, np.uint64)
+    for data, place, number in spans:
+        words = data.numpy().view(np.uint64)
+        products = np.einsum("uw,w->u", words, _word_weights(words.shape[1]))
+        places = np.arange(place, place + len(words), dtype=np.uint64)
+        by_number[number : number + len(words)] += products * _odd_weights(places)
+    totals: Sums = by_number.reshape(-1, group).sum(axis=1, dtype=np.uint64)
+    return totals
 
 
 @cache
 def _word_weights(num_words: int) -> Sums:
     return _odd_weights(np.arange(num_words, dtype=np.uint64))
-
-
-@cache
-def _device_weights(num_words: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(_word_weights(num_words).view(np.int64)).to(device)
 
 
 def _odd_weights(counters: Sums) -> Sums:

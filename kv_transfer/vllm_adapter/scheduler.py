@@ -67,6 +67,10 @@ class SnapshotScheduler(Scheduler):
 
     # vLLM's hooks, in the order of a request's life.
 
+    def should_schedule(self) -> bool:
+        """Collect a sealed offer first: behind the next step, its rows would wait that long."""
+        return not self.exports.has_seal_in_flight and bool(super().should_schedule())
+
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         was_compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
         is_ready: bool = super()._handle_blocked_waiting_request(request)
