@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+from contextlib import AsyncExitStack
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -12,6 +13,7 @@ from cluster_api.config import Config
 from cluster_api.proto import router_pb2
 from cluster_api.proto.router_pb2_grpc import add_RouterServicer_to_server
 from cluster_api.telemetry import serve_metrics
+from router.discovery import discover
 from router.dispatch import Dispatcher
 from router.fleet import Fleet
 from router.links import Links
@@ -33,7 +35,8 @@ async def run_router(config: Config) -> None:
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
-    links.set_addresses(config.router.workers)
+    discovery = AsyncExitStack()
+    await discovery.enter_async_context(discover(config, links.set_addresses))
     await server.start()
     logger.info("serving on port %d", config.router_port)
 
@@ -48,5 +51,6 @@ async def run_router(config: Config) -> None:
             await checks.set(SERVICE_NAME, statuses.SERVING if is_ready else statuses.NOT_SERVING)
         was_ready = is_ready
         await asyncio.sleep(_HEALTH_SECONDS)
+    await discovery.aclose()
     links.set_addresses(())
     await server.stop(grace=0.5)

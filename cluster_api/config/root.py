@@ -1,6 +1,7 @@
 """The top level of the configuration."""
 
 import json
+import os
 import socket
 from typing import Annotated, Any
 
@@ -63,7 +64,8 @@ class Config(Section):
         if self.advertise_host:
             return self.advertise_host
         if self.host in ("0.0.0.0", "::"):
-            return socket.gethostbyname(socket.gethostname())
+            # Not a setting: the ranks of one engine share their settings, but not their machine.
+            return os.environ.get("VLLM_HOST_IP") or socket.gethostbyname(socket.gethostname())
         return self.host
 
     def dump_with_secrets(self) -> str:
