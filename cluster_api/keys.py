@@ -58,8 +58,15 @@ class PrefixKeys:
 
     def extend(self, packed: bytes) -> None:
         self._packed += packed
-        for chunk in range(len(self.chain) - 1, len(self) // CHUNK_TOKENS):
-            self.chain.append(self._step(chunk, CHUNK_TOKENS))
+        chunks, key = range(len(self.chain) - 1, len(self) // CHUNK_TOKENS), self.chain[-1]
+        data, size, count = self._packed, CHUNK_TOKENS * _TOKEN_BYTES, bytes([CHUNK_TOKENS])
+        for chunk in chunks:
+            if chunk in self._media:
+                key = self._step(chunk, CHUNK_TOKENS)
+            else:  # `_step` again, without the calls: this loop is most of a placement's time
+                start = chunk * size
+                key = sha256(key + count + data[start : start + size]).digest()[:KEY_BYTES]
+            self.chain.append(key)
 
     def at(self, num_tokens: int) -> bytes:
         if not 0 <= num_tokens <= len(self):

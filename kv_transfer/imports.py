@@ -153,4 +153,5 @@ class Imports:
             entry.turn.reuse.source = entry.source
         elif result.outcome == PullResult.FAILED:
             entry.turn.reuse.miss_reason = "pull_failed"
+        result.source = entry.source
         self._results.append(result)

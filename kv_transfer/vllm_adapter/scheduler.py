@@ -58,6 +58,15 @@ class SnapshotScheduler(Scheduler):
         self.exports.offer(lease_id, key, snapshot.num_tokens, rows, snapshot.blocks, now)
         return True
 
+    def keep(self, key: bytes, num_tokens: int) -> bool:
+        """Keep a state at the end of this prefix. False if no request has that still ahead."""
+        for request_id, turn in self.turns.items():
+            is_ahead = self.requests[request_id].num_computed_tokens <= num_tokens < len(turn.keys)
+            if is_ahead and turn.keys.at(num_tokens) == key:
+                turn.cuts.setdefault(num_tokens, Reason.SHARED_PREFIX)
+                return True
+        return False
+
     def end_lease(self, lease_id: str) -> None:
         """Also stops a prefill from offering more under it."""
         self.exports.release(lease_id)
