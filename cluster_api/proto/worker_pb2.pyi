@@ -58,6 +58,7 @@ class Command(_message.Message):
     DISMISS_FIELD_NUMBER: _builtins.int
     CANARY_FIELD_NUMBER: _builtins.int
     DISTRUST_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
     abort: _builtins.str
     """An attempt's id. Nothing more is reported for it."""
     suspend: _builtins.str
@@ -86,6 +87,8 @@ class Command(_message.Message):
     def offer(self) -> _snapshot_pb2.Offer:
         """Passed on from the source to the attempt whose id is the offer's `lease_id`."""
 
+    @_builtins.property
+    def keep(self) -> Global___Keep: ...
     def __init__(
         self,
         *,
@@ -102,16 +105,41 @@ class Command(_message.Message):
         dismiss: _builtins.bool = ...,
         canary: _builtins.bool = ...,
         distrust: _builtins.str = ...,
+        keep: Global___Keep | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust", "keep"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class Keep(_message.Message):
+    """Other requests wait for this prefix: the attempt that computes it keeps a state at its end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    NUM_TOKENS_FIELD_NUMBER: _builtins.int
+    key: _builtins.bytes
+    num_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        key: _builtins.bytes = ...,
+        num_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "num_tokens", b"num_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Keep: _TypeAlias = Keep  # noqa: Y015
 
 @_typing.final
 class Submit(_message.Message):
@@ -212,6 +240,7 @@ class Report(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     POOLED_FIELD_NUMBER: _builtins.int
     UNPOOLED_FIELD_NUMBER: _builtins.int
+    NOT_KEPT_FIELD_NUMBER: _builtins.int
     IS_DRAINING_FIELD_NUMBER: _builtins.int
     CANARY_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
@@ -253,6 +282,10 @@ class Report(_message.Message):
     @_builtins.property
     def unpooled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
+    def not_kept(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The keys of Keep commands that came too late."""
+
+    @_builtins.property
     def canary(self) -> Global___Canary: ...
     def __init__(
         self,
@@ -268,6 +301,7 @@ class Report(_message.Message):
         step: Global___Step | None = ...,
         pooled: _abc.Iterable[Global___SnapshotInfo] | None = ...,
         unpooled: _abc.Iterable[_builtins.bytes] | None = ...,
+        not_kept: _abc.Iterable[_builtins.bytes] | None = ...,
         is_draining: _builtins.bool = ...,
         canary: Global___Canary | None = ...,
         fault: _builtins.str = ...,
@@ -275,7 +309,7 @@ class Report(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "hello", b"hello", "load", b"load", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "sequence", b"sequence", "step", b"step", "stored", b"stored", "unpooled", b"unpooled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "sequence", b"sequence", "step", b"step", "stored", b"stored", "unpooled", b"unpooled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -445,12 +479,14 @@ class PullResult(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     MOVED_BYTES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     outcome: Global___PullResult.Outcome.ValueType
     error: _builtins.str
     moved_bytes: _builtins.int
     seconds: _builtins.float
     """Spent moving and checking, not waiting for offers."""
+    source: _generation_pb2.Reuse.Source.ValueType
     def __init__(
         self,
         *,
@@ -459,10 +495,11 @@ class PullResult(_message.Message):
         error: _builtins.str = ...,
         moved_bytes: _builtins.int = ...,
         seconds: _builtins.float = ...,
+        source: _generation_pb2.Reuse.Source.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "error", b"error", "moved_bytes", b"moved_bytes", "outcome", b"outcome", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "error", b"error", "moved_bytes", b"moved_bytes", "outcome", b"outcome", "seconds", b"seconds", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
