@@ -1,19 +1,19 @@
-"""Logs and the metrics endpoint of one process."""
+"""Starting the logs, the traces and the metrics endpoint of one process."""
 
-import logging
-
-from prometheus_client import start_http_server
+from prometheus_client import disable_created_metrics, start_http_server
 
 from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from cluster_api.logs import configure_logs
+from cluster_api.tracing import configure_tracing
 
 
 def start_logging(config: Config, component: str) -> None:
-    logging.basicConfig(
-        level=config.telemetry.log_level.upper(),
-        format=f"%(asctime)s {component} %(levelname)s %(message)s",
-    )
+    """Logs and traces. Call it before importing vLLM, which sets up its logs on import."""
+    configure_logs(config.telemetry, component)
+    configure_tracing(config.telemetry, component)
+    disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 def serve_metrics(config: Config, port: int) -> str:

@@ -1,0 +1,56 @@
+"""A span and a log line for each attempt on this worker."""
+
+import time
+from dataclasses import dataclass
+
+from cluster_api.logs import log_request
+from cluster_api.proto import generation_pb2 as pb
+from cluster_api.proto.worker_pb2 import PullResult
+from cluster_api.tracing import Span
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Of an attempt: the request that it serves, and when this worker got it."""
+
+    request_id: str
+    traceparent: str
+    received_at: float
+
+    @classmethod
+    def of(cls, request: pb.GenerateRequest) -> "Origin":
+        return cls(request.request_id, request.traceparent, time.time())
+
+
+class AttemptTrace:
+    def __init__(self, origin: Origin, is_prefill: bool) -> None:
+        self._origin, self._kind = origin, "prefill" if is_prefill else "decode"
+        self._span = Span(self._kind, origin.traceparent, started_at=origin.received_at)
+        self._pull_error = ""
+
+    def on_pull(self, result: PullResult) -> None:
+        """Its pieces are spread over the prefill; the span shows their sum, at the end."""
+        if result.outcome != PullResult.UNNEEDED:
+            now, self._pull_error = time.time(), result.error
+            moved = {"moved_bytes": result.moved_bytes}
+            self._span.stage("pull", now - result.seconds, now, moved, result.error)
+
+    def end(self, last: pb.Output | None, reuse: pb.Reuse) -> None:
+        """`last` is None for an attempt that was aborted."""
+        finish = pb.Finish.Name(last.finish).removeprefix("FINISH_") if last else "aborted"
+        request_id, error = self._origin.request_id, last.error.message if last else ""
+        facts: dict[str, str | int] = {
+            "outcome": finish.lower(),
+            "resumed_tokens": reuse.num_cached_tokens,
+            "moved_bytes": reuse.moved_bytes,
+            "miss_reason": reuse.miss_reason,
+        }
+        self._span.end({"request_id": request_id, **facts}, error)
+        log_request(
+            f"{self._kind} ended",
+            request_id,
+            trace_id=self._span.trace_id,
+            **facts,
+            seconds=time.time() - self._origin.received_at,
+            error=error or self._pull_error,
+        )

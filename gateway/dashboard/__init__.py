@@ -1,0 +1,1 @@
+"""The built-in live page, and the routes that feed it and Prometheus."""

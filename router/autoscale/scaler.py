@@ -1,0 +1,86 @@
+"""Follows the fleet, publishes each pool's wanted size, and sends workers to the other pool."""
+
+import logging
+from collections import Counter, defaultdict
+
+from prometheus_client import Gauge
+
+from cluster_api.config import Config
+from cluster_api.proto.activity_pb2 import PoolSize
+from cluster_api.proto.worker_pb2 import Command, Report
+from router.autoscale.demand import SIGNALS, DemandMeter, Reading, StepTally, Targets
+from router.autoscale.roles import Pool, RoleBalancer, pick_mover
+from router.autoscale.sizing import PoolSizer
+from router.fleet import Fleet, Worker
+
+logger = logging.getLogger(__name__)
+
+WANTED = Gauge("baton_wanted_workers", "The size that a pool should have", ["role"])
+READY = Gauge("baton_ready_workers", "The size that a pool has", ["role"])
+DEMAND = Gauge("baton_demand_workers", "A pool's load, in full workers", ["role", "signal"])
+
+
+class Autoscaler:
+    """Sizes count a data-parallel group as one worker, as a launcher does."""
+
+    def __init__(self, config: Config, targets: Targets, fleet: Fleet, now: float) -> None:
+        settings = self._settings = config.autoscale
+        self._fleet, self._targets, self._updated_at = fleet, targets, now
+        self._bounds = {
+            "prefill": (settings.min_prefill if config.prefill.count else 0, settings.max_prefill),
+            "decode": (settings.min_decode, settings.max_decode),
+        }
+        self._sizers = {
+            role: PoolSizer(settings, self._bounds[role], getattr(config, role).count, now)
+            for role in SIGNALS
+        }
+        self._meter = DemandMeter(targets, settings.window_seconds)
+        self._balancer = RoleBalancer(settings)
+        self._steps: dict[str, StepTally] = defaultdict(StepTally)
+        self.sizes = [PoolSize(role=r, wanted=s.num_wanted) for r, s in self._sizers.items()]
+        self._publish()
+        fleet.watchers.append(self)
+
+    def on_report(self, worker: Worker, report: Report) -> None:
+        if report.HasField("step"):
+            self._steps[worker.id].add(report.step, self._targets.inter_token_seconds)
+
+    def on_leave(self, worker: Worker) -> None:
+        self._steps.pop(worker.id, None)
+
+    def update(self, now: float, num_arrived: float, num_refused: float) -> None:
+        """Call about once a second, with the requests since the last call."""
+        seconds, self._updated_at = now - self._updated_at, now
+        # A draining worker's streams are load that its pool still has to carry.
+        workers = list(self._fleet.workers.values())
+        ranks = Counter(map(_domain, workers))
+        readings = [Reading(w.hello, w.load, self._steps[w.id], ranks[_domain(w)]) for w in workers]
+        demands = self._meter.update(readings, seconds, num_arrived, num_refused)
+        serving = self._fleet.serving()
+        for size in self.sizes:
+            size.ready = len({_domain(w) for w in serving if w.hello.role == size.role})
+            size.demand, size.limited_by = demands[size.role]
+            size.wanted = self._sizers[size.role].update(size.demand, size.ready, now)
+        self._publish()
+        if self._settings.change_roles:
+            pools = {s.role: Pool(s.ready, s.demand, self._bounds[s.role]) for s in self.sizes}
+            if role := self._balancer.update(pools, now):
+                self._move_one(serving, role)
+
+    def _move_one(self, serving: list[Worker], role: str) -> None:
+        if mover := pick_mover([worker.hello for worker in serving], role):
+            logger.info("asking %r to become a %s worker", mover.worker_id, role)
+            self._fleet.workers[mover.worker_id].send(Command(set_role=role))
+        else:
+            logger.warning("the %s pool is short, but no other worker has its engine profile", role)
+
+    def _publish(self) -> None:
+        for size in self.sizes:
+            WANTED.labels(size.role).set(size.wanted)
+            READY.labels(size.role).set(size.ready)
+        for labels, average in self._meter.averages.items():
+            DEMAND.labels(*labels).set(average)
+
+
+def _domain(worker: Worker) -> str:
+    return worker.hello.failure_domain or worker.id

@@ -1,0 +1,1 @@
+"""What the router tells operators: metrics, traces, logs and the dashboard's data."""
