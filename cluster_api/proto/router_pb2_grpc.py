@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from cluster_api.proto import activity_pb2 as cluster__api_dot_proto_dot_activity__pb2
 from cluster_api.proto import generation_pb2 as cluster__api_dot_proto_dot_generation__pb2
 from cluster_api.proto import router_pb2 as cluster__api_dot_proto_dot_router__pb2
 
@@ -60,6 +61,11 @@ class RouterStub:
                 request_serializer=cluster__api_dot_proto_dot_router__pb2.PurgeRequest.SerializeToString,
                 response_deserializer=cluster__api_dot_proto_dot_router__pb2.PurgeResponse.FromString,
                 _registered_method=True)
+        self.GetActivity = channel.unary_unary(
+                '/baton.v1.Router/GetActivity',
+                request_serializer=cluster__api_dot_proto_dot_activity__pb2.GetActivityRequest.SerializeToString,
+                response_deserializer=cluster__api_dot_proto_dot_activity__pb2.Activity.FromString,
+                _registered_method=True)
         self.Relay = channel.stream_stream(
                 '/baton.v1.Router/Relay',
                 request_serializer=cluster__api_dot_proto_dot_router__pb2.RelayRequests.SerializeToString,
@@ -103,6 +109,13 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetActivity(self, request, context):
+        """Recent requests, latencies and pool sizes. Needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Relay(self, request_iterator, context):
         """For gateways: many requests on one stream, with errors as outputs.
         """
@@ -137,6 +150,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Purge,
                     request_deserializer=cluster__api_dot_proto_dot_router__pb2.PurgeRequest.FromString,
                     response_serializer=cluster__api_dot_proto_dot_router__pb2.PurgeResponse.SerializeToString,
+            ),
+            'GetActivity': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetActivity,
+                    request_deserializer=cluster__api_dot_proto_dot_activity__pb2.GetActivityRequest.FromString,
+                    response_serializer=cluster__api_dot_proto_dot_activity__pb2.Activity.SerializeToString,
             ),
             'Relay': grpc.stream_stream_rpc_method_handler(
                     servicer.Relay,
@@ -279,6 +297,33 @@ class Router:
             '/baton.v1.Router/Purge',
             cluster__api_dot_proto_dot_router__pb2.PurgeRequest.SerializeToString,
             cluster__api_dot_proto_dot_router__pb2.PurgeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetActivity(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Router/GetActivity',
+            cluster__api_dot_proto_dot_activity__pb2.GetActivityRequest.SerializeToString,
+            cluster__api_dot_proto_dot_activity__pb2.Activity.FromString,
             options,
             channel_credentials,
             insecure,

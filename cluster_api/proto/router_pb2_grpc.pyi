@@ -3,6 +3,7 @@
 isort:skip_file
 Baton's public gRPC service: tokens in, tokens out."""
 
+from cluster_api.proto import activity_pb2 as _activity_pb2
 from cluster_api.proto import generation_pb2 as _generation_pb2
 from cluster_api.proto import router_pb2 as _router_pb2
 from collections import abc as _abc
@@ -40,6 +41,8 @@ class RouterStub:
     """Move a worker's streams and let it exit. Returns once the worker has been told."""
     Purge: _grpc.UnaryUnaryMultiCallable[_router_pb2.PurgeRequest, _router_pb2.PurgeResponse]
     """Forget every snapshot, on workers and in the pool."""
+    GetActivity: _grpc.UnaryUnaryMultiCallable[_activity_pb2.GetActivityRequest, _activity_pb2.Activity]
+    """Recent requests, latencies and pool sizes. Needs the admin key."""
     Relay: _grpc.StreamStreamMultiCallable[_router_pb2.RelayRequests, _router_pb2.RelayOutputs]
     """For gateways: many requests on one stream, with errors as outputs."""
 
@@ -54,6 +57,8 @@ class RouterAsyncStub(RouterStub):
     """Move a worker's streams and let it exit. Returns once the worker has been told."""
     Purge: _aio.UnaryUnaryMultiCallable[_router_pb2.PurgeRequest, _router_pb2.PurgeResponse]  # type: ignore[assignment]
     """Forget every snapshot, on workers and in the pool."""
+    GetActivity: _aio.UnaryUnaryMultiCallable[_activity_pb2.GetActivityRequest, _activity_pb2.Activity]  # type: ignore[assignment]
+    """Recent requests, latencies and pool sizes. Needs the admin key."""
     Relay: _aio.StreamStreamMultiCallable[_router_pb2.RelayRequests, _router_pb2.RelayOutputs]  # type: ignore[assignment]
     """For gateways: many requests on one stream, with errors as outputs."""
 
@@ -95,6 +100,14 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.PurgeResponse, _abc.Awaitable[_router_pb2.PurgeResponse]]:
         """Forget every snapshot, on workers and in the pool."""
+
+    @_abc_1.abstractmethod
+    def GetActivity(
+        self,
+        request: _activity_pb2.GetActivityRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_activity_pb2.Activity, _abc.Awaitable[_activity_pb2.Activity]]:
+        """Recent requests, latencies and pool sizes. Needs the admin key."""
 
     @_abc_1.abstractmethod
     def Relay(

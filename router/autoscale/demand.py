@@ -18,8 +18,10 @@ _STEP_WEIGHT = 0.1
 
 
 class Targets(NamedTuple):
-    first_token_seconds: float
-    inter_token_seconds: float
+    """With no targets set, a backlog should clear in ten seconds, and any pace will do."""
+
+    first_token_seconds: float = 10.0
+    inter_token_seconds: float = math.inf
 
 
 class Demand(NamedTuple):
