@@ -10,7 +10,7 @@ from itertools import chain, count, islice
 from pathlib import Path, PurePath
 from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, Discriminator, Field, Tag, ValidationError
+from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, ValidationError
 
 from baton.bench.rows import Row, read_rows
 from baton.bench.workload import Session, Span, Turn, cut, scale_tokens, synthetic_sessions
@@ -19,9 +19,17 @@ from cluster_api.errors import UserError
 SYNTHETIC = "synthetic"
 MOONCAKE_BLOCK_TOKENS = 512
 
-_Length = Annotated[int, Field(gt=0, le=100_000_000)]
-_Count = Annotated[int, Field(ge=0, le=100_000_000)]
-_Time = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+def _refuse_booleans(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+_NUMBER = BeforeValidator(_refuse_booleans)
+_Length = Annotated[int, Field(gt=0, le=100_000_000), _NUMBER]
+_Count = Annotated[int, Field(ge=0, le=100_000_000), _NUMBER]
+_Time = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
