@@ -1,0 +1,1 @@
+"""Baton beside vLLM's Mooncake connectors and one colocated vLLM engine."""

@@ -1,0 +1,155 @@
+"""vLLM's own disaggregated stack: its Mooncake connector beside its Mooncake Store connector."""
+
+import asyncio
+import json
+import os
+import sys
+import uuid
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.bench.endpoint import Endpoint, Reply
+from benchmarks.compare.systems import HOST, VLLM_COMPUTED, Setup, System, role_flags, take_port
+from decode_worker.profile import DECODE
+from kv_transfer.native import PRIVATE_LIBRARIES
+from prefill_worker.profile import PREFILL
+
+_STORE_BYTES = "vllm:mooncake_store_operation_bytes_total"
+_HANDED_OFF = "vllm:mooncake_bytes_transferred_sum", {}
+_PUT = _STORE_BYTES, {"operation": "save_put"}
+_GOT = _STORE_BYTES, {"operation": "load_get"}
+
+
+def has_router() -> bool:
+    return find_spec("vllm_router") is not None
+
+
+class Connectors(System):
+    """Behind `vllm-router`, or else driven by the client, which spares it a hop."""
+
+    def __init__(self, name: str, setup: Setup, with_router: bool) -> None:
+        super().__init__(name, setup, setup.num_engines)
+        self._with_router = with_router
+        self.counters = {
+            "moved_bytes": [_HANDED_OFF, _PUT, _GOT],
+            "store_bytes": [_PUT, _GOT],
+            "computed_tokens": [VLLM_COMPUTED],
+            "failed_transfers": [
+                ("vllm:mooncake_num_failed_transfers_total", {}),
+                ("vllm:mooncake_num_failed_recvs_total", {}),
+            ],
+        }
+
+    async def start(self) -> dict[str, Endpoint]:
+        sizes, environment = self.setup.sizes, self._start_store()
+        bootstrap_ports = [take_port() for _ in range(sizes.num_prefill)]
+        prefills = [
+            self._serve_role(f"prefill-{index}", port, environment)
+            for index, port in enumerate(bootstrap_ports)
+        ]
+        decodes = [
+            self._serve_role(f"decode-{index}", None, environment)
+            for index in range(sizes.num_decode)
+        ]
+        for url in prefills + decodes:
+            await self.await_answer(f"{url}/health")
+        if self._with_router:
+            url = self._start_router(dict(zip(prefills, bootstrap_ports, strict=True)), decodes)
+            await self.await_answer(f"{url}/health")
+            return {self.name: Endpoint(url, sizes.model)}
+        bootstrap = f"http://{HOST}:{bootstrap_ports[0]}"
+        engines = (await self.await_answer(f"{bootstrap}/query")).json()
+        source = {"remote_bootstrap_addr": bootstrap, "remote_engine_id": engines["0"]["engine_id"]}
+        return {self.name: PairedEndpoint(prefills[0], decodes[0], sizes.model, source)}
+
+    def _start_store(self) -> dict[str, str]:
+        """Starts the master, and gives the engines' environment."""
+        port, path = take_port(), self.setup.logs / f"{self.name}-store.json"
+        store = {
+            "metadata_server": "P2PHANDSHAKE",
+            "master_server_address": f"{HOST}:{port}",
+            "protocol": "tcp",
+            "global_segment_size": self.setup.sizes.store_bytes,
+            "local_buffer_size": 256 << 20,
+        }
+        path.write_text(json.dumps(store))
+        libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(PRIVATE_LIBRARIES)])
+        environment = {
+            "LD_LIBRARY_PATH": os.pathsep.join(libraries),
+            "MOONCAKE_CONFIG_PATH": str(path),
+            "MC_FORCE_TCP": "1",
+        }
+        package = find_spec("mooncake")
+        assert package and package.submodule_search_locations, "Mooncake is not installed"
+        master = Path(next(iter(package.submodule_search_locations))) / "mooncake_master"
+        rpc = f"--rpc_address={HOST}", f"--rpc_port={port}"
+        metrics = f"--metrics_host={HOST}", f"--metrics_port={take_port()}"
+        self.spawn("master", [str(master), *rpc, *metrics], **environment)
+        return environment
+
+    def _serve_role(
+        self, name: str, bootstrap_port: int | None, environment: dict[str, str]
+    ) -> str:
+        is_prefill = bootstrap_port is not None
+        role = "kv_producer" if is_prefill else "kv_consumer"
+        # The lookup port only names a socket file, which engines on one host must not share.
+        store = {"lookup_rpc_port": take_port(), "save_decode_cache": not is_prefill}
+        both = [
+            _connector("MooncakeConnector", role, mooncake_protocol="tcp"),
+            _connector("MooncakeStoreConnector", "kv_both" if is_prefill else role, **store),
+        ]
+        transfer = json.dumps(_connector("MultiConnector", role, connectors=both))
+        flags = [*role_flags(PREFILL if is_prefill else DECODE), f"--kv-transfer-config={transfer}"]
+        own = environment | {"VLLM_MOONCAKE_BOOTSTRAP_PORT": str(bootstrap_port or take_port())}
+        return self.serve(name, flags, self.setup.sizes.cache_bytes, **own)
+
+    def _start_router(self, prefills: dict[str, int], decodes: list[str]) -> str:
+        port = take_port()
+        command = [
+            *(sys.executable, "-m", "vllm_router.launch_router", "--policy=cache_aware"),
+            *("--vllm-pd-disaggregation", "--kv-connector=mooncake", "--log-level=warning"),
+            *(f"--host={HOST}", f"--port={port}", "--worker-startup-check-interval=1"),
+            *(f"--prometheus-host={HOST}", f"--prometheus-port={take_port()}"),
+            *(part for url, own in prefills.items() for part in ("--prefill", url, str(own))),
+            *(part for url in decodes for part in ("--decode", url)),
+        ]
+        self.spawn("router", command)
+        return f"http://{HOST}:{port}"
+
+
+def _connector(name: str, role: str, **extra: Any) -> dict[str, Any]:
+    return {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": extra}
+
+
+class PairedEndpoint(Endpoint):
+    """Sends each request to the prefill and the decode engine at once, under one transfer id."""
+
+    def __init__(self, prefill_url: str, decode_url: str, model: str, source: dict[str, str]):
+        super().__init__(decode_url, model)
+        self._prefill_url, self._source = prefill_url, source
+
+    async def complete(self, prompt: NDArray[np.uint32], num_tokens: int) -> Reply:
+        shared = {"transfer_id": f"xfer-{uuid.uuid4()}"}
+        sending = {"do_remote_decode": True, "do_remote_prefill": False, **shared}
+        taking = {"do_remote_decode": False, "do_remote_prefill": True, **shared, **self._source}
+        plain = {"stream": False, "stream_options": None, "return_token_ids": None}
+        first = self.encode(prompt, 1, kv_transfer_params=sending, **plain)
+        second = self.encode(prompt, num_tokens, kv_transfer_params=taking)
+        # If the prefill fails, the group cancels the decode, which would wait for minutes.
+        async with asyncio.TaskGroup() as tasks:
+            prefill = tasks.create_task(self._prefill(first))
+            decode = tasks.create_task(self.stream(second))
+        # The decode engine counts whatever it was handed as cached.
+        decode.result().num_cached_tokens = prefill.result()
+        return decode.result()
+
+    async def _prefill(self, body: bytes) -> int:
+        async with self.http.post(f"{self._prefill_url}/v1/completions", data=body) as response:
+            if response.status != 200:
+                raise RuntimeError(f"prefill answered {response.status}: {await response.text()}")
+            usage = (await response.json())["usage"]
+        return int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)

@@ -1,0 +1,168 @@
+"""The measurements. Each records samples as it goes, so that a time limit loses few."""
+
+import asyncio
+import statistics
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from baton.bench.endpoint import Endpoint, Reply
+from baton.bench.replay import Replay
+from baton.bench.summary import Targets, summarise
+from baton.bench.workload import Session
+from benchmarks.compare.sizes import Sizes
+from benchmarks.compare.systems import System
+
+Tokens = NDArray[np.uint32]
+# Not one, which a system could answer without a handoff.
+_FEW_TOKENS = 3
+_SETTLE_SECONDS = 0.1
+
+
+@dataclass
+class Row:
+    """One system on one route, and what has been measured of it."""
+
+    system: System
+    endpoint: Endpoint
+    sizes: Sizes
+    sessions: Sequence[Session]
+    random: np.random.Generator
+    samples: dict[str, list[float]] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def record(self, measure: str, value: float | None) -> None:
+        if value is not None:
+            self.samples.setdefault(measure, []).append(value)
+
+    def draw(self, length: int) -> Tokens:
+        return self.random.integers(32, 127, length, dtype=np.uint32)
+
+    async def ask(self, prompt: Tokens, num_tokens: int = _FEW_TOKENS) -> Reply:
+        reply = await self.endpoint.complete(prompt, num_tokens)
+        if reply.error or len(reply.token_ids) != num_tokens:
+            raise RuntimeError(reply.error or f"{len(reply.token_ids)} of {num_tokens} tokens came")
+        return reply
+
+    async def ask_together(self, prompts: Iterable[Tokens], num_tokens: int) -> list[Reply]:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self.ask(prompt, num_tokens)) for prompt in prompts]
+        return [task.result() for task in tasks]
+
+    def next_turn(self, prompt: Tokens, reply: Reply, num_new_tokens: int) -> Tokens:
+        answer = np.asarray(reply.token_ids, dtype=np.uint32)
+        return np.concatenate([prompt, answer, self.draw(num_new_tokens)])
+
+
+async def warm_up(row: Row) -> None:
+    """Compiles kernels and opens connections. One fixed prompt shows if the systems agree."""
+    fixed = np.random.default_rng(0).integers(32, 127, 200, dtype=np.uint32)
+    row.details["fixed_answer"] = (await row.ask(fixed, 8)).token_ids
+    prompt = row.draw(min(row.sizes.cold_tokens))
+    for num_new_tokens in (row.sizes.new_tokens, 16, 0):
+        prompt = row.next_turn(prompt, await row.ask(prompt, 8), num_new_tokens)
+    await row.ask_together((row.draw(40 + 9 * i) for i in range(max(row.sizes.streams))), 8)
+
+
+async def warm(row: Row) -> None:
+    """A turn's first token, one turn at a time, after a long answer on a long history.
+
+    Each repeat is a branch of one history, so that all the long answers are made in one batch.
+    """
+    sizes, branches = row.sizes, []
+    for length in sizes.warm_tokens:
+        history = row.draw(length - sizes.answer_tokens - sizes.new_tokens)
+        await row.ask(history)
+        for repeat in range(sizes.repeats + 1):
+            own = row.draw(sizes.new_tokens - 13 * repeat % sizes.new_tokens)
+            branches.append((length, repeat, np.concatenate([history, own])))
+    answers = await row.ask_together((prompt for *_, prompt in branches), sizes.answer_tokens)
+    for (length, repeat, prompt), answer in zip(branches, answers, strict=True):
+        await asyncio.sleep(_SETTLE_SECONDS)
+        turn = row.next_turn(prompt, answer, sizes.new_tokens)
+        reply = await row.ask(turn)
+        if repeat:
+            row.record(f"warm_ms/{length}", 1000 * reply.first_token_seconds)
+            row.record(f"warm_computed_tokens/{length}", len(turn) - (reply.num_cached_tokens or 0))
+
+
+async def cold(row: Row) -> None:
+    for length in row.sizes.cold_tokens:
+        for repeat in range(row.sizes.repeats + 1):
+            await asyncio.sleep(_SETTLE_SECONDS)
+            reply = await row.ask(row.draw(length))
+            if repeat:
+                row.record(f"cold_ms/{length}", 1000 * reply.first_token_seconds)
+
+
+async def streams(row: Row) -> None:
+    for count in row.sizes.streams:
+        prompts = (row.draw(64) for _ in range(count))
+        replies = await row.ask_together(prompts, row.sizes.stream_tokens)
+        for seconds in inter_token_seconds(replies, row.sizes.repeats + 1)[1:]:
+            row.record(f"inter_token_ms/{count}", 1000 * seconds)
+
+
+def inter_token_seconds(replies: Sequence[Reply], num_slices: int) -> list[float]:
+    """The median stream's, in equal slices of the time during which every stream ran."""
+    start = max(reply.arrivals[0][0] for reply in replies)
+    end = min(reply.arrivals[-1][0] for reply in replies)
+    if end <= start:
+        raise RuntimeError("one stream ended before another began: raise stream_tokens")
+
+    def pace(reply: Reply, since: float, until: float) -> float:
+        times, counts = zip(*reply.arrivals, strict=True)
+        before, after = np.interp([since, until], times, np.cumsum(counts))
+        return float((until - since) / (after - before))
+
+    edges = pairwise(np.linspace(start, end, num_slices + 1))
+    return [statistics.median(pace(reply, *edge) for reply in replies) for edge in edges]
+
+
+async def replay(row: Row) -> None:
+    """The same sessions each time, with new text and no pauses."""
+    sizes = row.sizes
+    for _ in range(sizes.replays):
+        run = Replay(row.endpoint, seed=int(row.random.integers(1 << 62)))
+        before = await _count(row.system)
+        await run.run(row.sessions, sizes.concurrency)
+        spent = {name: n - before[name] for name, n in (await _count(row.system)).items()}
+        targets = Targets(sizes.first_token_target, sizes.inter_token_target)
+        summary = summarise(run.results, run.seconds, targets)
+        turns = [asdict(turn) for turn in run.results]
+        row.details.setdefault("replays", []).append({**asdict(summary), "turns": turns})
+        if not summary.first_token_seconds:
+            raise RuntimeError(f"every turn failed: {summary.errors}")
+        row.record("goodput", summary.goodput_turns_per_second)
+        row.record("throughput", summary.turns_per_second)
+        row.record("replay_p50_ms", 1000 * summary.first_token_seconds.p50)
+        row.record("replay_p90_ms", 1000 * summary.first_token_seconds.p90)
+        if summary.inter_token_seconds:
+            row.record("replay_inter_token_ms", 1000 * summary.inter_token_seconds.p50)
+        for name in ("moved", "store", "loopback"):
+            if f"{name}_bytes" in spent:
+                row.record(f"{name}_mb", spent[f"{name}_bytes"] / 1e6 / summary.num_turns)
+        ideal = summary.reuse.num_ideal_computed_tokens
+        row.record("computed_over_ideal", spent["computed_tokens"] / ideal)
+        row.record("predicted_share", summary.reuse.exact_prediction_share)
+        row.record("failed_turns", summary.num_failed)
+        row.record("failed_transfers", spent.get("failed_transfers"))
+
+
+async def _count(system: System) -> dict[str, float]:
+    await asyncio.sleep(3 * _SETTLE_SECONDS)  # for saves that follow an answer
+    loopback = psutil.net_io_counters(pernic=True).get("lo")
+    return await system.count() | ({"loopback_bytes": loopback.bytes_sent} if loopback else {})
+
+
+PARTS: dict[str, Callable[[Row], Awaitable[None]]] = {
+    "warm": warm,
+    "cold": cold,
+    "streams": streams,
+    "replay": replay,
+}
