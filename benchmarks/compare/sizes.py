@@ -15,7 +15,7 @@ class Sizes(BaseModel):
     cache_bytes: int = 4 << 30
     """For each engine of a disaggregated system. The colocated engine has their sum."""
     store_bytes: int = 16 << 30
-    """Host memory that each of the connectors' engines gives to Mooncake Store, beyond that."""
+    """Host memory for Mooncake Store, for each engine of a disaggregated system."""
     num_prefill: int = 1
     num_decode: int = 1
 

@@ -35,6 +35,7 @@ _ENVIRONMENT = {
     "VLLM_SSM_CONV_STATE_LAYOUT": "DS",
     "PYTHONUNBUFFERED": "1",
 }
+_POOL_BYTES = "baton_worker_pool_bytes_total"
 _taken_ports: set[int] = set()
 
 Counter = tuple[str, dict[str, str]]
@@ -134,7 +135,11 @@ class Baton(System):
         super().__init__(name, setup, setup.num_engines)
         self._settings, self._routes = settings, routes
         self.counters = {
-            "moved_bytes": [("baton_worker_pulled_bytes_total", {})],
+            "moved_bytes": [
+                ("baton_worker_pulled_bytes_total", {}),  # from the pool too
+                (_POOL_BYTES, {"direction": "written"}),
+            ],
+            "store_bytes": [(_POOL_BYTES, {})],
             "computed_tokens": [("baton_worker_computed_tokens_total", {"phase": "prefill"})],
             "failed_transfers": [("baton_worker_pulls_total", {"outcome": "failed"})],
         }
@@ -145,6 +150,7 @@ class Baton(System):
             *(sys.executable, "-m", "baton", "up", f"--model={sizes.model}", f"--port={port}"),
             *(f"--prefill={sizes.num_prefill}", f"--decode={sizes.num_decode}"),
             f"--log-dir={self.setup.logs / self.name}",
+            f"--set=pool.memory_bytes={sizes.store_bytes * self.num_engines}",
             *(f"--set={setting}" for setting in self._settings),
             *("--", *self.setup.engine_flags(sizes.cache_bytes)),
         ]
