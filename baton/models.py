@@ -9,7 +9,7 @@ from k3_cpu.checkpoints.shapes import SHAPES
 from k3_cpu.checkpoints.store import ensure_checkpoint, is_seeded_checkpoint
 from k3_cpu.plugin import has_gpu
 
-_K3_TYPES = ("kimi_k3", "kimi_k31")
+K3_TYPES = ("kimi_k3", "kimi_k31")
 _TEXT_FILES = ["*.json", "*.txt", "*.model", "*.py", "*.jinja", "*.tiktoken"]
 
 
@@ -52,7 +52,7 @@ def find_model(name: str, with_weights: bool = True) -> ModelFiles:
     except (OSError, ValueError) as error:
         raise UserError(f"the model {name!r} has no readable config.json: {error}") from None
     is_seeded = is_seeded_checkpoint(folder)
-    return ModelFiles(folder, is_seeded or config.get("model_type") in _K3_TYPES, is_seeded)
+    return ModelFiles(folder, is_seeded or config.get("model_type") in K3_TYPES, is_seeded)
 
 
 def _download(name: str, with_weights: bool) -> Path:

@@ -1,5 +1,6 @@
 """Checks that cost a moment, so that a start which cannot work fails in one line."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from baton.models import ModelFiles
+from baton.models import K3_TYPES, ModelFiles
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from k3_cpu.plugin import has_gpu
@@ -46,7 +47,16 @@ def check_rdma(config: Config) -> None:
         raise UserError("transfer.protocol is rdma, but this machine has no RDMA device")
 
 
+def check_device(config: Config, folder: Path) -> None:
+    if (
+        not has_gpu()
+        and json.loads((folder / "config.json").read_bytes()).get("model_type") in K3_TYPES
+    ):
+        raise UserError(f"{config.model} needs a GPU: on a CPU, only K3's bare text model runs")
+
+
 def check_memory(config: Config, model: ModelFiles) -> None:
+    check_device(config, model.folder)
     num_workers = config.prefill.count + config.decode.count
     # On a CPU, weights are widened from 16 bits to 32.
     each = _VLLM_PROCESS_BYTES + (0 if has_gpu() else 2 * model.weight_bytes + _CPU_CACHE_BYTES)

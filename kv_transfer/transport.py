@@ -8,6 +8,7 @@ from pathlib import Path
 from cluster_api.channels import join_address
 from cluster_api.config.transfer import TransferConfig
 from cluster_api.errors import UserError
+from kv_transfer.loopback import confine_listeners
 from kv_transfer.native import import_mooncake
 
 # Mooncake 0.3.13 fails above about 2,048 queued pieces.
@@ -32,6 +33,7 @@ class Transport:
         self._engine = import_mooncake("engine").TransferEngine()
         if self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, config.devices) != 0:
             raise UserError(f"Mooncake could not start its {config.protocol} transport on {host}")
+        confine_listeners(host)
         self.endpoint = join_address(host, self._engine.get_rpc_port())
 
     def register(self, address: int, num_bytes: int) -> None:

@@ -62,6 +62,15 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"it repeats the key {key!r}")
+        values[key] = value
+    return values
+
+
 def _read_file(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
@@ -71,7 +80,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         if path.suffix.lower() == ".toml":
             values = tomllib.loads(text)
         elif path.suffix.lower() == ".json":
-            values = json.loads(text)
+            values = json.loads(text, object_pairs_hook=_without_repeats)
         else:
             values = yaml.load(text, _StrictLoader)
     except OSError as error:

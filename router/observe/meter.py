@@ -120,7 +120,9 @@ class RequestMeter:
             record.error = output.error.message[:_MAX_TEXT]
             metrics.ERRORS.labels(record.outcome).inc()
             if output.error.code != pb.Error.INVALID:
-                self._totals["refused" if output.error.code == pb.Error.OVERLOADED else "failed"] += 1
+                self._totals[
+                    "refused" if output.error.code == pb.Error.OVERLOADED else "failed"
+                ] += 1
         elif output.finish != pb.FINISH_CANCELLED:
             metrics.DURATION.add(record.ended_seconds)
         last = record.placements[-1] if record.placements else RequestRecord.Step()
@@ -137,7 +139,9 @@ class RequestMeter:
             "seconds": record.ended_seconds,
         }
         self._span.end({"request_id": record.request_id, **facts}, record.error)
-        log_request("ended", record.request_id, trace_id=record.trace_id, **facts, error=record.error)
+        log_request(
+            "ended", record.request_id, trace_id=record.trace_id, **facts, error=record.error
+        )
 
     def _stage(
         self, name: str, start: float, end: float, attributes: dict[str, str] | None = None

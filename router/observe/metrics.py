@@ -33,9 +33,7 @@ ERRORS = _counter(
     "baton_errors", "Requests that failed or were refused", "code", ERROR_CODES.values()
 )
 RUNNING = Gauge("baton_running_requests", "Requests that have arrived and not ended")
-PLACEMENTS = _counter(
-    "baton_placements", "Plans carried out", "path", ("local", "disaggregated")
-)
+PLACEMENTS = _counter("baton_placements", "Plans carried out", "path", ("local", "disaggregated"))
 FAILOVERS = _counter("baton_failovers", "Requests placed again", "reason", ("worker_lost",))
 CACHED_TOKENS = _counter(
     "baton_cached_tokens", "Prompt tokens that nobody computed", "source", ("local", "peer", "pool")

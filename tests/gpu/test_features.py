@@ -1,7 +1,7 @@
 """K3's features on vLLM's own kernels, each through a handoff and a second turn.
 
 The reference is always one engine: the decode worker alone, from a cold start. Set
-BATON_TEST_VLLM_ARGS to flags that every engine on this machine needs.
+GPU_TEST_VLLM_ARGS to flags that every engine on this machine needs.
 """
 
 import base64
@@ -37,7 +37,7 @@ def verified(folder, model, *flags, protocol="tcp"):
         f"--kv-cache-memory-bytes={cache_bytes}",
         "--max-model-len=32768",
         "--max-num-seqs=8",
-        *shlex.split(os.environ.get("BATON_TEST_VLLM_ARGS", "")),
+        *shlex.split(os.environ.get("GPU_TEST_VLLM_ARGS", "")),
     ]
     settings = f"--model={model}", f"--set=transfer.protocol={protocol}"
     with Cluster(folder, *settings, "--", *shared, *flags) as cluster:
