@@ -67,7 +67,8 @@ def measure(config: TransferConfig, offer: Offer, repeats: int) -> dict[str, obj
     whole = plan_reads(LAYOUT, offer, 0, 1, 0, 1 << 40)
     pieces = [piece for read in whole for piece in read.pieces]
     num_bytes = sum(length for _, length in pieces)
-    raw, target = Transport(config, HOST), torch.zeros(num_bytes, dtype=torch.uint8, device=DEVICE)
+    raw = Transport(config, HOST, may_sleep=False)
+    target = torch.zeros(num_bytes, dtype=torch.uint8, device=DEVICE)
     raw.register(target.data_ptr(), num_bytes)
 
     def pull() -> None:

@@ -1,6 +1,7 @@
 """Mooncake's Transfer Engine."""
 
 import os
+import time
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -13,23 +14,50 @@ from kv_transfer.native import import_mooncake
 
 # Mooncake 0.3.13 fails above about 2,048 queued pieces.
 _MAX_PIECES = 1024
+_MAX_NAP_SECONDS = 0.02
 
 
 class TransferError(Exception):
     """A pull failed. The tokens are computed instead."""
 
 
+class Naps:
+    """How long to sleep before waiting for a read.
+
+    Mooncake waits by spinning, which takes a core from the very threads that move TCP's bytes.
+    """
+
+    def __init__(self) -> None:
+        self._seconds_per_byte = 1e-10
+
+    def seconds_for(self, num_bytes: int) -> float:
+        return min(self._seconds_per_byte * num_bytes, _MAX_NAP_SECONDS)
+
+    def learn(self, num_bytes: int, slept_seconds: float, spun_seconds: float) -> None:
+        """Settles just short of a read's duration. One slow read moves it only a little."""
+        if spun_seconds < 0.02 * slept_seconds:
+            self._seconds_per_byte *= 0.85
+        else:
+            taken = (slept_seconds + spun_seconds) / num_bytes
+            self._seconds_per_byte = min(0.9 * taken, 1.25 * self._seconds_per_byte)
+
+
 class Transport:
     """One engine, with its own port and connections. Dropping it closes them."""
 
-    def __init__(self, config: TransferConfig, host: str) -> None:
+    def __init__(self, config: TransferConfig, host: str, may_sleep: bool = True) -> None:
+        self._naps = Naps() if may_sleep and config.protocol == "tcp" else None
         if config.protocol == "rdma" and not any(Path("/sys/class/infiniband").glob("*")):
             # Mooncake would fall back to TCP without a word.
             raise UserError("transfer.protocol is rdma, but this machine has no RDMA device")
         if config.protocol == "tcp":
             os.environ.setdefault("MC_FORCE_TCP", "1")
+            # Each slice of GPU memory costs a copy to the host; Mooncake's own size is 64 KiB.
+            os.environ.setdefault("MC_TCP_SLICE_SIZE", str(1 << 20))
         if config.protocol == "nvlink_intra":
             os.environ.setdefault("MC_INTRANODE_NVLINK", "1")
+        # A read that its lane has given up on spins until this ends.
+        os.environ.setdefault("MC_TRANSFER_TIMEOUT", str(int(config.timeout_seconds) + 1))
         self._engine = import_mooncake("engine").TransferEngine()
         if self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, config.devices) != 0:
             raise UserError(f"Mooncake could not start its {config.protocol} transport on {host}")
@@ -47,5 +75,20 @@ class Transport:
         for start in range(0, len(pieces), _MAX_PIECES):
             part = slice(start, start + _MAX_PIECES)
             batch = targets[part], sources[part], lengths[part]
-            if self._engine.batch_transfer_sync_read(endpoint, *batch) != 0:
+            if self._read_batch(endpoint, *batch) != 0:
                 raise TransferError(f"reading from {endpoint} failed")
+
+    def _read_batch(
+        self, endpoint: str, targets: list[int], sources: list[int], lengths: list[int]
+    ) -> int:
+        if self._naps is None:
+            return int(self._engine.batch_transfer_sync_read(endpoint, targets, sources, lengths))
+        batch = self._engine.batch_transfer_async_read(endpoint, targets, sources, lengths)
+        if not batch:
+            return -1
+        started, num_bytes = time.perf_counter(), sum(lengths)
+        time.sleep(self._naps.seconds_for(num_bytes))
+        woken = time.perf_counter()
+        status = int(self._engine.get_batch_transfer_status([batch]))
+        self._naps.learn(num_bytes, woken - started, time.perf_counter() - woken)
+        return status
