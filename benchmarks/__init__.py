@@ -1,0 +1,1 @@
+"""Commands that measure Baton. Run each with `python -m benchmarks.NAME`."""
