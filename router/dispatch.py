@@ -1,63 +1,283 @@
-"""From a request to its plan: the index, admission and placement, behind one object."""
+"""From a request to its plan: the index, admission and placement, behind one object.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+    submit --> gathering --> queued <--> following --> placed --> prefilled --> finish
+                               '--> refused
+
+A request skips each wait that it has no reason for. Most go straight from `submit` to placed.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import islice
 
 from cluster_api.config import Config
 from cluster_api.keys import PrefixKeys
 from cluster_api.proto import generation_pb2 as pb
-from cluster_api.proto.worker_pb2 import Report
+from cluster_api.proto.worker_pb2 import Command, Keep, Report
+from router import admission
+from router.fair_queue import FairQueue
 from router.fleet import Fleet, Worker
-from router.index import POOL_PREFIX, SnapshotIndex
-from router.placement import Plan, WorkerView, place
+from router.legs import window_seconds
+from router.plans import Need, Plan, WorkerView
+from router.sharing import SharedPrefills
+from router.survey import Survey
+from router.ticket import Entry, Ticket
 
+__all__ = ["Dispatcher", "Ticket"]
 
-@dataclass(eq=False)
-class Ticket:
-    """A request's place in line. Each `submit` ends in one callback, or in `finish`."""
+CallLater = Callable[[float, Callable[[], None]], object]
 
-    request: pb.GenerateRequest
-    """Its `output_token_ids` grow as the answer does. A plan may add to its `checkpoints`."""
-    on_plan: Callable[[Plan], None]
-    on_refusal: Callable[[pb.Error], None]
+_TICK_SECONDS = 0.1
+_MIN_GATHER_SECONDS, _MAX_GATHER_SECONDS = 0.004, 0.05
+# So many requests that wait for a busy worker may be passed, in search of one that need not.
+_MAX_PASSED = 4
+# A request is overtaken by shorter ones for this many times its own prefill time, and no longer.
+_YIELD = 4.0
 
 
 class Dispatcher:
-    def __init__(self, config: Config, fleet: Fleet) -> None:
-        self._fleet, self._index = fleet, SnapshotIndex()
+    def __init__(
+        self,
+        config: Config,
+        fleet: Fleet,
+        clock: Callable[[], float] = time.monotonic,
+        call_later: CallLater | None = None,
+    ) -> None:
+        """Without `call_later` nothing gathers, and only workers' reports mark the time."""
+        self._config, self._fleet = config.admission, fleet
+        self._clock, self._call_later = clock, call_later
+        self.survey = Survey(self._config, fleet)
+        self._queue, self._shared = FairQueue(self._config.tenant_weights), SharedPrefills()
+        self._entries: dict[Ticket, Entry] = {}
+        self._unplaced: set[Entry] = set()
+        self._num_unplaced_tokens = 0
+        self._mean_output_tokens = 256.0
+        self._is_draining = self._has_timer = False
+        self._next_tick_at = 0.0
+        self.num_refused = 0
+        """For load, since the start."""
         fleet.watchers.append(self)
 
-    def submit(self, ticket: Ticket) -> None:
+    @property
+    def num_queued(self) -> int:
+        return len(self._unplaced)
+
+    @property
+    def queued_seconds(self) -> float:
+        """How long the cluster needs to take on everything that waits."""
+        return sum(entry.drain_seconds for entry in self._queue)
+
+    def loads(self) -> list[WorkerView]:
+        """Of the serving workers. They change in place: read them, and keep none."""
+        return self.survey.views()
+
+    def submit(self, ticket: Ticket, keys: PrefixKeys | None = None) -> None:
         """Call again with the same ticket when a request must move."""
-        request, keys = ticket.request, PrefixKeys.of_request(ticket.request)
-        is_scored = request.sampling.HasField("prompt_logprobs") and not request.output_token_ids
-        resumable = {} if is_scored else self._index.lookup(keys)
-        views = [
-            WorkerView(worker.id, worker.hello.role, worker.group, len(worker.attempts))
-            for worker in self._fleet.serving()
-        ]
-        plan = place(views, resumable, len(keys), pb.ROUTE_LOCAL if is_scored else request.route)
+        self._close(ticket)
+        request, now = ticket.request, self._clock()
+        expected = round(self._mean_output_tokens)
+        if request.sampling.HasField("max_tokens"):
+            expected = min(expected, request.sampling.max_tokens - len(request.output_token_ids))
+        entry = Entry(ticket, keys or PrefixKeys.of_request(request), now, max(1, expected))
+        self._entries[ticket] = entry
+        need, plan = self.survey.assess(entry, len(self._queue), is_new=True)
         if plan is None:
-            ticket.on_refusal(
-                pb.Error(code=pb.Error.UNAVAILABLE, message="no decode worker is ready")
-            )
+            self._refuse(entry, admission.unplaceable(need.num_tokens, self.loads()))
+        elif ticket.is_admitted:
+            self._start(entry, need, plan)
         else:
-            ticket.on_plan(plan)
+            self._admit(entry, need, plan)
+        self._drain()
 
     def on_prefilled(self, ticket: Ticket) -> None:
         """Its remote prefill has ended."""
+        if entry := self._entries.get(ticket):
+            self._end_prefill(entry)
+            self._drain()
 
     def on_output(self, ticket: Ticket, output: pb.Output) -> None:
         """Its decode worker has answered."""
+        entry = self._entries.get(ticket)
+        if entry and entry.prefill and not output.finish:
+            self.on_prefilled(ticket)
 
     def finish(self, ticket: Ticket) -> None:
         """It has ended, at whatever stage."""
+        entry = self._entries.get(ticket)
+        if entry and entry.stream:
+            num_tokens = len(ticket.request.output_token_ids)
+            extra = (num_tokens - entry.num_output_tokens) * self._config.output_token_cost
+            self._queue.charge(entry.tenant, extra)
+            if num_tokens:
+                self._mean_output_tokens += (num_tokens - self._mean_output_tokens) / 16
+        self._close(ticket)
+        self._drain()
 
     def on_report(self, worker: Worker, report: Report) -> None:
-        if report.HasField("hello"):
-            self._index.forget(worker.id)
-        self._index.update(worker.id, report.evicted, report.stored)
-        self._index.update(POOL_PREFIX + worker.group, report.unpooled, report.pooled)
+        now = self._clock()
+        view = self.survey.on_report(worker, report, now).view
+        if not self._unplaced:
+            return
+        settled = [*(info.key for info in report.stored), *report.not_kept]
+        released = [entry for key in settled for entry in self._shared.settle(key)]
+        self._requeue(released)
+        is_nearly_idle = view.backlog_seconds <= window_seconds(view, self._config)
+        if now >= self._next_tick_at:
+            self._tick()
+        elif released or (report.step.num_prefill_tokens and is_nearly_idle):
+            self._drain()
 
     def on_leave(self, worker: Worker) -> None:
-        self._index.forget(worker.id)
+        self.survey.on_leave(worker)
+        self._drain()
+
+    def _admit(self, entry: Entry, need: Need, plan: Plan) -> None:
+        config = self._config
+        gather = min(_MAX_GATHER_SECONDS, config.gather_share * plan.compute_seconds)
+        is_cold = entry.seen.num_tokens == plan.num_cached_tokens == 0 and not entry.is_scored
+        gathers = is_cold and gather >= _MIN_GATHER_SECONDS and plan.can_start and not self._queue
+        entry.due_at = entry.waiting_since + _YIELD * plan.compute_seconds
+        self._unplaced.add(entry)
+        self._num_unplaced_tokens += len(entry.keys)
+        if gathers and self._call_later:
+            self._call_later(gather, partial(self._end_gathering, entry))
+            return
+        if self._queue or not self._try(entry, need, plan):
+            patience = admission.patience_seconds(plan, config)
+            entry.deadline = entry.waiting_since + patience
+            entry.drain_seconds = admission.drain_seconds(
+                plan, need.num_output_tokens, self.loads()
+            )
+            self._requeue([entry])
+            self._drain()
+            wait = (
+                self._queue.seconds_ahead(entry) + plan.wait_seconds if entry in self._queue else 0
+            )
+            if wait > patience:
+                why = f"this request would wait {wait:.1f} s, and may wait {patience:.1f} s"
+                self._refuse(entry, admission.overloaded(why, wait))
+        while entry in self._unplaced and (
+            len(self._unplaced) > config.max_queued_requests
+            or self._num_unplaced_tokens > config.max_queued_tokens
+        ):
+            last = self._queue.last() if entry in self._queue else entry
+            self._refuse(last, admission.overloaded("the queue is full", self.queued_seconds))
+
+    def _end_gathering(self, entry: Entry) -> None:
+        if entry in self._unplaced:
+            self._requeue([entry])
+            self._drain()
+
+    def _try(self, entry: Entry, need: Need, plan: Plan | None) -> bool:
+        """Start it, refuse it, or have it follow another. False if it must stay in the queue."""
+        if plan is None:
+            self._refuse(entry, admission.unplaceable(need.num_tokens, self.loads()))
+            return True
+        if self._follow(entry, plan):
+            return True
+        patience = admission.patience_seconds(plan, self._config)
+        entry.deadline = entry.waiting_since + patience
+        wait = self._clock() - entry.waiting_since + plan.wait_seconds
+        if plan.can_start and wait > patience:
+            why = f"this request would wait {wait:.1f} s, and may wait {patience:.1f} s"
+            self._refuse(entry, admission.overloaded(why, wait))
+        elif plan.can_start:
+            self._start(entry, need, plan)
+        return plan.can_start
+
+    def _follow(self, entry: Entry, plan: Plan) -> bool:
+        meeting = None if entry.is_scored else self._shared.find(entry, plan.num_cached_tokens)
+        if meeting is None or self.survey.index.holders(meeting.key):
+            return False
+        leader, point, key = meeting
+        worker = self._fleet.workers.get(leader.worker_id)
+        # The leader gets there at the latest by the end of its prefill.
+        num_left = len(leader.entry.keys) - leader.num_passed_tokens
+        wait = (leader.entry.prefilled_at - self._clock()) * (point - leader.num_passed_tokens)
+        if worker is None or wait / num_left > 4 * plan.first_token_seconds + _TICK_SECONDS:
+            return False
+        if point not in leader.cuts:
+            leader.cuts.add(point)
+            worker.send(Command(keep=Keep(key=key, num_tokens=point)))
+        self._queue.discard(entry)
+        self._shared.follow(entry, meeting)
+        entry.deadline = float("inf")
+        return True
+
+    def _start(self, entry: Entry, need: Need, plan: Plan) -> None:
+        self._stop_waiting(entry)
+        if entry.ticket.weights is None:
+            output = entry.num_output_tokens * self._config.output_token_cost
+            self._queue.charge(entry.tenant, need.num_tokens - plan.num_cached_tokens + output)
+        self.survey.book(entry, need, plan)
+        entry.prefilled_at = self._clock() + plan.first_token_seconds
+        self._shared.lead(entry, plan.prefill or plan.decode, plan.num_cached_tokens)
+        entry.ticket.on_plan(plan)
+
+    def _refuse(self, entry: Entry, error: pb.Error) -> None:
+        self.num_refused += error.code == pb.Error.OVERLOADED
+        self._close(entry.ticket)
+        entry.ticket.on_refusal(error)
+
+    def _drain(self) -> None:
+        """Callbacks may come back here; the loop that is running sees what they changed."""
+        if self._is_draining or not self._queue:
+            return
+        self._is_draining, passed = True, set[Entry]()
+        try:
+            while len(passed) < _MAX_PASSED:
+                head = islice(self._queue, _MAX_PASSED)
+                if (entry := next((e for e in head if e not in passed), None)) is None:
+                    break
+                need, plan = self.survey.assess(entry, len(self._queue) - 1, is_new=False)
+                if not self._try(entry, need, plan):
+                    if plan and not plan.has_room:
+                        break  # or small requests would starve a large one of memory
+                    passed.add(entry)
+        finally:
+            self._is_draining = False
+
+    def _tick(self) -> None:
+        now = self._clock()
+        self._next_tick_at = now + _TICK_SECONDS
+        for entry in [entry for entry in self._queue if entry.deadline < now]:
+            if entry in self._queue:
+                waited = now - entry.waiting_since
+                self._refuse(entry, admission.overloaded(f"no room in {waited:.1f} s", waited))
+        self._drain()
+
+    def _on_timer(self) -> None:
+        self._has_timer = False
+        self._tick()
+        self._requeue(())
+
+    def _requeue(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            # Waiting for a shared prefix took the place of computing it, and is not queueing.
+            entry.waiting_since = self._clock()
+            self._queue.add(entry)
+        if self._queue and self._call_later and not self._has_timer:
+            self._has_timer = True
+            self._call_later(_TICK_SECONDS, self._on_timer)
+
+    def _stop_waiting(self, entry: Entry) -> None:
+        if entry in self._unplaced:
+            self._unplaced.remove(entry)
+            self._num_unplaced_tokens -= len(entry.keys)
+            self._queue.discard(entry)
+
+    def _end_prefill(self, entry: Entry) -> None:
+        if entry.prefill:
+            ledger, work = entry.prefill
+            ledger.end_prefill(work)
+            entry.prefill = None
+        self._requeue(self._shared.remove(entry))
+
+    def _close(self, ticket: Ticket) -> None:
+        if entry := self._entries.pop(ticket, None):
+            self._stop_waiting(entry)
+            self._end_prefill(entry)
+            if entry.stream:
+                ledger, stream = entry.stream
+                ledger.count_stream(stream, -1)

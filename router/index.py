@@ -1,13 +1,24 @@
-"""Where each prompt can be resumed, as the workers last reported."""
+"""Where each prompt can be resumed, as the workers last reported.
 
+A snapshot may end at any token, and hashing a prompt at every token would be slow. So a snapshot
+is filed under its anchor, the key of its whole chunks, with the count of tokens past it. A lookup
+hashes the prompt only at those lengths.
+
+Keys are held as 64-bit hashes. A collision costs one failed pull: workers check the whole key.
+"""
+
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from cluster_api.keys import PrefixKeys
+from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
 from cluster_api.proto.worker_pb2 import SnapshotInfo
 
 POOL_PREFIX = "pool:"
 """With a group's name after it, the holder of what that group's workers wrote to the pool."""
+
+MAX_POOL_HINTS = 500_000
+"""The pool evicts without telling anyone, so the oldest hints are dropped."""
 
 
 class Resumable(NamedTuple):
@@ -16,31 +27,62 @@ class Resumable(NamedTuple):
 
 
 class SnapshotIndex:
-    def __init__(self) -> None:
-        self._by_anchor: dict[bytes, dict[tuple[str, bytes], int]] = {}
-        self._anchors: dict[str, dict[bytes, bytes]] = {}
+    def __init__(self, max_pool_hints: int = MAX_POOL_HINTS) -> None:
+        self._max_pool_hints = max_pool_hints
+        self._holders: dict[int, tuple[str, ...]] = {}
+        self._tails: dict[int, bytes] = {}
+        """By anchor: for each key under it, one byte that counts the tokens past the anchor."""
+        self._places: dict[str, dict[int, int]] = {}
+        """By holder and key: `anchor * CHUNK_TOKENS + tail`."""
+
+    def __len__(self) -> int:
+        return sum(map(len, self._places.values()))
 
     def update(self, holder: str, evicted: Iterable[bytes], stored: Iterable[SnapshotInfo]) -> None:
-        anchors = self._anchors.setdefault(holder, {})
+        is_pool, alone = holder.startswith(POOL_PREFIX), (holder,)
+        if holder not in self._places:
+            self._places[holder] = OrderedDict() if is_pool else {}
+        places = self._places[holder]
         for key in evicted:
-            if (anchor := anchors.pop(key, None)) is not None:
-                del self._by_anchor[anchor][holder, key]
-                if not self._by_anchor[anchor]:
-                    del self._by_anchor[anchor]
+            self._remove(holder, hash(key))
         for info in stored:
-            anchors[info.key] = info.anchor
-            self._by_anchor.setdefault(info.anchor, {})[holder, info.key] = info.num_tokens
+            name, anchor, tail = hash(info.key), hash(info.anchor), info.num_tokens % CHUNK_TOKENS
+            self._remove(holder, name)
+            places[name] = anchor * CHUNK_TOKENS + tail
+            if name not in self._holders:
+                self._tails[anchor] = self._tails.get(anchor, b"") + bytes([tail])
+            self._holders[name] = self._holders.get(name, ()) + alone
+        while is_pool and len(places) > self._max_pool_hints:
+            self._remove(holder, next(iter(places)))
 
     def forget(self, holder: str) -> None:
-        self.update(holder, list(self._anchors.get(holder, ())), ())
-        del self._anchors[holder]
+        for name in list(self._places.get(holder, ())):
+            self._remove(holder, name)
+        self._places.pop(holder, None)
+
+    def holders(self, key: bytes) -> tuple[str, ...]:
+        return self._holders.get(hash(key), ())
 
     def lookup(self, keys: PrefixKeys) -> dict[str, Resumable]:
         """Each holder's longest snapshot that leaves at least one token to compute."""
         found: dict[str, Resumable] = {}
-        for anchor in reversed(keys.chain):
-            for (holder, key), length in self._by_anchor.get(anchor, {}).items():
-                is_longer = holder not in found or length > found[holder].num_tokens
-                if is_longer and length < len(keys) and key == keys.at(length):
-                    found[holder] = Resumable(length, key)
+        num_tokens = len(keys)
+        for chunk, tails in enumerate(map(self._tails.get, map(hash, keys.chain))):
+            if tails is None:
+                continue
+            for tail in sorted(set(tails)) if len(tails) < CHUNK_TOKENS else range(CHUNK_TOKENS):
+                if (length := chunk * CHUNK_TOKENS + tail) < num_tokens:
+                    key = keys.at(length)
+                    found.update(dict.fromkeys(self.holders(key), Resumable(length, key)))
         return found
+
+    def _remove(self, holder: str, name: int) -> None:
+        place = self._places[holder].pop(name, None)
+        if place is None:
+            return
+        if others := tuple(other for other in self._holders.pop(name) if other != holder):
+            self._holders[name] = others
+            return
+        anchor, tail = divmod(place, CHUNK_TOKENS)
+        if tails := self._tails.pop(anchor).replace(bytes([tail]), b"", 1):
+            self._tails[anchor] = tails

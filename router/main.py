@@ -27,7 +27,7 @@ _HEALTH_SECONDS = 0.1
 
 async def run_router(config: Config) -> None:
     fleet = Fleet()
-    dispatcher = Dispatcher(config, fleet)
+    dispatcher = Dispatcher(config, fleet, call_later=asyncio.get_running_loop().call_later)
     links = Links(config, fleet)
     server, checks = open_server(config, config.router_port), health.aio.HealthServicer()
     metrics_url = serve_metrics(config, config.router.metrics_port)

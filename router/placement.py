@@ -1,71 +1,186 @@
-"""Where a turn runs: a pure function from a view of the cluster to a plan."""
+"""Where a turn runs: a pure function from a view of the cluster to a plan, costed in seconds.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+Each decode worker is priced twice: computing the prompt itself, and taking it from the cheapest
+prefill worker. Either may first pull a longer snapshot from a peer or from the pool.
+"""
 
-from cluster_api.proto.generation_pb2 import ROUTE_AUTO, ROUTE_LOCAL, Route
-from router.index import POOL_PREFIX, Resumable
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple
 
-# A turn with no more new tokens than this continues on the decode worker that holds its session.
-MAX_LOCAL_TOKENS = 512
+from cluster_api.config.admission import AdmissionConfig
+from cluster_api.proto.generation_pb2 import ROUTE_AUTO, ROUTE_DISAGGREGATED, ROUTE_LOCAL
+from router import legs
+from router.index import POOL_PREFIX
+from router.legs import Leg, Origin
+from router.plans import Need, Plan, Source, WorkerView
+
+__all__ = ["Plan", "Source", "place"]
+
+# Of the workers that hold the same, only the least pressed are priced.
+_NUM_ALIKE = 3
 
 
-@dataclass(frozen=True)
-class WorkerView:
-    id: str
-    role: str
-    group: str
-    num_attempts: int
-
-
-@dataclass(frozen=True)
-class Source:
-    holder: str
-    snapshot: Resumable
+class _Option(NamedTuple):
+    is_full: bool
+    cost: float
+    seconds: float
+    leg: Leg
+    decode: WorkerView
 
     @property
-    def is_pool(self) -> bool:
-        return self.holder.startswith(POOL_PREFIX)
-
-
-@dataclass(frozen=True)
-class Plan:
-    decode: str
-    prefill: str | None
-    """None when the decode worker computes the prompt itself."""
-    source: Source | None
-    """What the first worker to compute pulls beforehand."""
-    num_cached_tokens: int
-    reason: str
+    def is_local(self) -> bool:
+        return self.leg.worker is self.decode
 
 
 def place(
     workers: Sequence[WorkerView],
-    resumable: Mapping[str, Resumable],
-    num_tokens: int,
-    route: "Route.ValueType",
+    need: Need,
+    config: AdmissionConfig,
+    sources: Sequence[WorkerView] = (),
 ) -> Plan | None:
-    """None if no worker can take it."""
-
-    def held(worker: WorkerView) -> int:
-        return resumable[worker.id].num_tokens if worker.id in resumable else 0
-
-    def best(candidates: list[WorkerView]) -> WorkerView:
-        return min(candidates, key=lambda worker: (worker.num_attempts, -held(worker)))
-
-    decoders = [worker for worker in workers if worker.role == "decode"]
-    if not decoders:
+    """None if no worker can decode it. `sources` take no work, but can be pulled from."""
+    if not any(worker.role == "decode" for worker in workers):
+        workers = [replace(worker, role="decode") for worker in workers]  # the engine is the same
+    options = [
+        option
+        for group, members in _shortlist(workers, need).items()
+        for option in _options(members, need, _origins(group, members, sources, need), config)
+    ]
+    if not options:
         return None
-    home = max(decoders, key=lambda worker: (held(worker), -worker.num_attempts))
-    decode = home if held(home) else best(decoders)
-    peers = [worker for worker in workers if worker.group == decode.group]
-    prefillers = [worker for worker in peers if worker.role == "prefill"]
-    is_small_step = held(decode) > 0 and num_tokens - held(decode) <= MAX_LOCAL_TOKENS
-    is_local = route == ROUTE_LOCAL or (route == ROUTE_AUTO and is_small_step)
-    first = decode if is_local or num_tokens < 2 or not prefillers else best(prefillers)
-    holder = max(peers, key=held)
-    if held(holder) == num_tokens - 1 and held(holder) > held(first) and first is not decode:
-        first = holder if holder.role == "prefill" else decode
-    source = Source(holder.id, resumable[holder.id]) if held(holder) > held(first) else None
-    prefill = None if first is decode else first.id
-    return Plan(decode.id, prefill, source, held(holder), "least loaded")
+    options.sort(key=lambda option: (option.is_full, option.cost))
+    best = options[0]
+    leg, is_whole = best.leg, legs.count_resumable(best.decode, need) == need.num_tokens - 1
+    return Plan(
+        decode=best.decode.id,
+        prefill=None if best.is_local else leg.worker.id,
+        source=leg.source,
+        num_cached_tokens=need.num_tokens - 1 if is_whole else leg.start,
+        reason=_explain(
+            best, next((o for o in options if o.is_local != best.is_local), None), need
+        ),
+        first_token_seconds=best.seconds,
+        wait_seconds=leg.wait_seconds,
+        compute_seconds=leg.compute_seconds,
+        has_room=not best.is_full,
+        can_start=not best.is_full and legs.can_start(leg, config),
+    )
+
+
+class _Members(NamedTuple):
+    prefill: list[WorkerView]
+    decode: list[WorkerView]
+    num_prefill: int
+
+
+def _shortlist(workers: Sequence[WorkerView], need: Need) -> dict[str, _Members]:
+    """By group, since only workers of one group exchange snapshots."""
+    alike: dict[tuple[object, ...], list[WorkerView]] = {}
+    resumable, rows, size = need.resumable.get, need.rows.get, need.num_tokens
+    for w in sorted(workers, key=attrgetter("pressure")):
+        if size < w.max_tokens:
+            has_room = w.num_streams < w.max_running and size * w.row_bytes < w.free_bytes
+            kind = w.group, w.role, resumable(w.id), rows(w.id), has_room
+            alike.setdefault(kind, []).append(w)
+    groups: dict[str, _Members] = {}
+    for same in alike.values():
+        prefill, decode, count = groups.get(same[0].group) or _Members([], [], 0)
+        is_prefill = same[0].role == "prefill"
+        (prefill if is_prefill else decode).extend(same[:_NUM_ALIKE])
+        groups[same[0].group] = _Members(prefill, decode, count + is_prefill * len(same))
+    return groups
+
+
+def _origins(
+    group: str, members: _Members, sources: Sequence[WorkerView], need: Need
+) -> list[Origin]:
+    """The best peer and the pool, the longer first."""
+    peers = [
+        Origin(Source(worker.id, snapshot), legs.step_in_progress_seconds(worker))
+        for worker in (*members.prefill, *members.decode, *sources)
+        if worker.group == group and (snapshot := need.resumable.get(worker.id))
+    ]
+
+    def rank(origin: Origin) -> tuple[int, float]:
+        return -origin.source.snapshot.num_tokens, origin.delay_seconds
+
+    origins = sorted(peers, key=rank)[:1]
+    pooled = need.resumable.get(POOL_PREFIX + group)
+    # The pool is only a hint, so a peer with as much is preferred.
+    if pooled and not (origins and origins[0].source.snapshot.num_tokens >= pooled.num_tokens):
+        origins.insert(0, Origin(Source(POOL_PREFIX + group, pooled), 0.0))
+    return origins
+
+
+def _options(
+    members: _Members, need: Need, origins: list[Origin], config: AdmissionConfig
+) -> Iterator[_Option]:
+    weight, remote = config.stream_delay_weight, None
+    if members.prefill and need.route != ROUTE_LOCAL and need.num_tokens > 1:
+        behind = need.num_queued / members.num_prefill
+        priced = (legs.cheapest_leg(w, need, origins, behind, weight) for w in members.prefill)
+        remote = min(priced, key=attrgetter("cost"))
+    longest = origins[0].source.snapshot.num_tokens if origins else 0
+    for decode in members.decode:
+        own = decode.speed.stream_seconds(1, need.num_tokens) * decode.slowdown
+        gap = decode.token_gap_seconds + own
+        # Its own answer's duration, and what it adds to the other answers'.
+        answer = weight * need.num_output_tokens * (gap + own * decode.num_streams)
+        answer += weight * decode.backlog_seconds
+        if remote is None or need.route != ROUTE_DISAGGREGATED:
+            leg = legs.cheapest_leg(decode, need, origins, 0.0, weight)
+            is_full = _is_full(decode, need, gap, leg.compute_seconds, config)
+            yield _Option(is_full, leg.cost + answer, leg.seconds, leg, decode)
+        if remote is not None:
+            rows = legs.count_rows(decode, need)
+            handoff = _handoff_seconds(remote, decode, need.num_tokens - 1 - rows) + gap
+            cost = remote.cost + handoff + answer + legs.copy_cost(decode, longest - rows)
+            is_full = _is_full(decode, need, gap, 0.0, config)
+            yield _Option(is_full, cost, remote.seconds + handoff, remote, decode)
+
+
+def _handoff_seconds(remote: Leg, decode: WorkerView, num_rows: int) -> float:
+    """Rows move while the prefill runs, except for those of its last step."""
+    num_late = min(num_rows, remote.worker.step_tokens)
+    early = (num_rows - num_late) * decode.row_bytes * decode.peer.byte
+    late = decode.peer.seconds(decode.state_bytes + num_late * decode.row_bytes)
+    return max(0.0, early - remote.compute_seconds) + late + legs.step_in_progress_seconds(decode)
+
+
+def _is_full(
+    decode: WorkerView, need: Need, gap: float, compute_seconds: float, config: AdmissionConfig
+) -> bool:
+    if not decode.num_streams:
+        return False  # waiting would not make it any emptier
+    num_bytes = decode.rank_bytes(need.num_tokens + need.num_output_tokens)
+    if decode.num_streams >= decode.max_running or num_bytes > decode.free_bytes:
+        return True
+    if config.inter_token_seconds is None:
+        return False
+    stall = (decode.backlog_seconds + compute_seconds) / need.num_output_tokens
+    return gap / max(0.1, 1 - decode.prefill_share) + stall > config.inter_token_seconds
+
+
+def _explain(best: _Option, rival: _Option | None, need: Need) -> str:
+    leg = best.leg
+    if leg.source:
+        holder = "the pool" if leg.source.is_pool else leg.source.holder
+        start = f"pulls {leg.start} tokens from {holder} and "
+    else:
+        start = f"resumes at {leg.start} tokens and " if leg.start else ""
+    path = "local" if best.is_local else "disaggregated"
+    if need.route != ROUTE_AUTO:
+        is_obeyed = best.is_local == (need.route == ROUTE_LOCAL)
+        why = "forced" if is_obeyed else "no prefill worker can take it"
+    elif rival is None:
+        why = "no prefill worker can take it"
+    else:
+        other = "disaggregated" if best.is_local else "local"
+        why = f"{rival.cost - best.cost:.3f} s cheaper than {other}"
+        why = f"no room for {other}" if rival.is_full > best.is_full else why
+    return (
+        f"{path} ({why}): {leg.worker.id} {start}computes {need.num_tokens - leg.start}; "
+        f"first token in {best.seconds:.3f} s"
+    )

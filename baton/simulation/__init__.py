@@ -1,0 +1,1 @@
+"""The router's own index, placement and admission, over modelled workers and a simulated clock."""

@@ -1,0 +1,177 @@
+"""A simulated cluster, and the life of a request in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from baton.bench.workload import Turn
+from baton.simulation.clock import Clock
+from baton.simulation.engine import Engine, Job
+from baton.simulation.hardware import Hardware
+from baton.simulation.keys import KeyMaker
+from baton.simulation.policies import Baseline, Policy
+from baton.simulation.results import Outcome
+from baton.simulation.store import Store
+from cluster_api.config import Config
+from cluster_api.proto import generation_pb2 as pb
+from cluster_api.proto.worker_pb2 import PullResult
+from router.dispatch import Dispatcher, Ticket
+from router.fleet import Fleet
+from router.plans import Plan
+
+_FIRST_OUTPUT = pb.Output(token_ids=[0])
+
+
+@dataclass(frozen=True)
+class Setup:
+    num_prefill: int
+    num_decode: int
+    pool_bytes: int = 0
+    policy: Policy = Policy.BATON
+    hardware: Hardware = field(default_factory=Hardware)
+    config: Config = field(default_factory=Config)
+
+
+class SimulatedCluster:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.clock, self.fleet, self.key_maker = setup, Clock(), Fleet(), KeyMaker()
+        clock, hardware = self.clock, setup.hardware
+        self.router: Dispatcher | Baseline
+        if setup.policy is Policy.BATON:
+            self.router = Dispatcher(setup.config, self.fleet, lambda: clock.now, clock.call_later)
+        self.prefill, self.decode = (
+            [Engine(f"{role}-{i}", role, machine, clock, self.fleet) for i in range(count)]
+            for role, machine, count in (
+                ("prefill", hardware.prefill, setup.num_prefill),
+                ("decode", hardware.decode, setup.num_decode),
+            )
+        )
+        if setup.policy is not Policy.BATON:
+            self.router = Baseline(setup.policy, self.prefill, self.decode)
+        self.engines = {engine.worker.id: engine for engine in (*self.prefill, *self.decode)}
+        sizes = hardware.decode.row_bytes, hardware.decode.state_bytes, hardware.decode.block_tokens
+        self.pool = Store(setup.pool_bytes, *sizes)
+
+    def send(
+        self, turn: Turn, request: pb.GenerateRequest, on_end: Callable[[Outcome], None]
+    ) -> Outcome:
+        """`request` has everything but the prompt. The outcome fills in as time passes."""
+        life = _Life(self, turn, request, on_end)
+        self.router.submit(life.ticket, life.prompt_keys)
+        return life.outcome
+
+
+class _Life:
+    def __init__(
+        self,
+        cluster: SimulatedCluster,
+        turn: Turn,
+        request: pb.GenerateRequest,
+        on_end: Callable[[Outcome], None],
+    ) -> None:
+        self._cluster, self._clock, self._on_end = cluster, cluster.clock, on_end
+        self._last = turn.num_prompt_tokens - 1
+        self.prompt_keys = cluster.key_maker.make(request.cache_salt, turn.prompt)
+        self._keys = cluster.key_maker.extend(self.prompt_keys, [turn.answer])
+        request.sampling.max_tokens = turn.num_output_tokens
+        self.ticket = Ticket(request, self._on_plan, self._on_refusal)
+        sizes = turn.num_prompt_tokens, turn.num_output_tokens
+        self.outcome = Outcome(request.tenant, self._clock.now, *sizes)
+        self._reserved: tuple[Job, float] | None = None
+        self._is_prefilled = False
+
+    def _on_refusal(self, error: pb.Error) -> None:
+        self.outcome.error, self.outcome.ended_at = error, self._clock.now
+        self._on_end(self.outcome)
+
+    def _on_plan(self, plan: Plan) -> None:
+        self._plan = self.outcome.plan = plan
+        engines, last = self._cluster.engines, self._last
+        self._first, self._decode = engines[plan.prefill or plan.decode], engines[plan.decode]
+        cuts = {last: False, **dict.fromkeys(self.ticket.request.checkpoints, True)}
+        if plan.prefill:
+            self._first.submit(
+                Job(self._keys, last, 0, dict(cuts), self._begin, self._on_prefilled)
+            )
+        on_admit = self._on_reserved if plan.prefill else self._begin
+        sizes = last + 1, self.outcome.num_output_tokens
+        self._decode.submit(Job(self._keys, *sizes, cuts, on_admit, self._on_token, self._finish))
+
+    def _begin(self, job: Job) -> None:
+        """On the worker that computes."""
+        engine, source, seconds = self._first, self._plan.source, 0.0
+        start = self._count_resumable(engine)
+        if source and source.snapshot.num_tokens > start:
+            cluster, (length, key) = self._cluster, source.snapshot
+            holder = cluster.pool if source.is_pool else cluster.engines[source.holder].store
+            if key in holder:
+                holder.resume(self._keys, length)
+                start, seconds = length, self._pull(engine, length, source.is_pool)
+            elif source.is_pool:
+                engine.report.unpooled.append(key)
+        engine.store.resume(self._keys, start)
+        self.outcome.num_cached_tokens = start
+        if seconds:
+            self._clock.call_later(seconds, lambda: engine.start(job, start))
+        else:
+            engine.start(job, start)
+
+    def _count_resumable(self, engine: Engine) -> int:
+        if engine.machine.state_bytes or not self._last:
+            return engine.store.count_resumable(self._keys, self._last)
+        return engine.store.count_rows(self._keys, self._last)
+
+    def _pull(self, engine: Engine, length: int, is_pool: bool, head_start: float = 0.0) -> float:
+        """Seconds until it has the snapshot. An engine's pulls share one link."""
+        machine, now = engine.machine, self._clock.now
+        num_rows = length - engine.store.count_rows(self._keys, length)
+        num_bytes, link = machine.state_bytes + num_rows * machine.row_bytes, machine.link(is_pool)
+        self.outcome.moved_bytes += num_bytes
+        source = pb.Reuse.POOL if is_pool else pb.Reuse.PEER
+        seconds = link.seconds(num_bytes)
+        engine.report.pulls.add(
+            outcome=PullResult.PULLED, source=source, moved_bytes=num_bytes, seconds=seconds
+        )
+        early_bytes = max(0, num_rows - self._first.machine.step_tokens) * machine.row_bytes
+        left = num_bytes * link.byte - min(head_start, early_bytes * link.byte)
+        engine.link_free_at = max(now, engine.link_free_at) + left
+        return engine.link_free_at + link.pull - now
+
+    def _on_reserved(self, job: Job) -> None:
+        self._reserved = job, self._clock.now
+        self._decode.store.resume(self._keys, self._count_resumable(self._decode))
+        self._hand_over()
+
+    def _on_prefilled(self) -> None:
+        self._is_prefilled = True
+        self._cluster.router.on_prefilled(self.ticket)
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        if self._reserved and self._is_prefilled:
+            job, reserved_at = self._reserved
+            seconds = self._pull(self._decode, self._last, False, self._clock.now - reserved_at)
+            self._clock.call_later(seconds, lambda: self._decode.start(job, self._last))
+
+    def _on_token(self) -> None:
+        self.outcome.first_token_at = (
+            self._clock.now + self._cluster.setup.hardware.frontend_seconds
+        )
+        self._cluster.router.on_output(self.ticket, _FIRST_OUTPUT)
+
+    def _finish(self) -> None:
+        cluster, outcome = self._cluster, self.outcome
+        outcome.ended_at = self._clock.now + cluster.setup.hardware.frontend_seconds
+        if cluster.pool.capacity_bytes:
+            self._write_to_pool()
+        self.ticket.request.output_token_ids.extend([0] * outcome.num_output_tokens)
+        cluster.router.finish(self.ticket)
+        self._on_end(outcome)
+
+    def _write_to_pool(self) -> None:
+        pool = self._cluster.pool
+        pool.resume(self._keys, pool.count_resumable(self._keys, self._last))
+        for length in self.ticket.request.checkpoints:
+            pool.park(self._keys, length, is_checkpoint=True)
+        pool.park(self._keys, self._last)
+        pool.park(self._keys, len(self._keys) - 1)
+        self._decode.report.pooled.extend(pool.take_changes()[1])  # evictions go unannounced

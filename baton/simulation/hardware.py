@@ -1,0 +1,111 @@
+"""What a simulated worker is: its speeds, sizes and links."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from cluster_api.config.section import Section
+from cluster_api.errors import UserError
+from cluster_api.proto.worker_pb2 import Hello
+from router.cost import Link, Speed
+
+_Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Machine(Section):
+    """One worker. The defaults are K3's real sizes, at speeds assumed for eight B300s at TP8."""
+
+    step_seconds: _Positive = 0.01
+    prefill_token_seconds: _Positive = 5e-5
+    prefill_pair_seconds: _Rate = 1.8e-10
+    decode_seconds: _Rate = 3e-4
+    decode_pair_seconds: _Rate = 4.6e-9
+    pull_seconds: _Rate = 0.005
+    pull_byte_seconds: _Rate = 1 / 25e9
+    pool_seconds: _Rate = 0.01
+    pool_byte_seconds: _Rate = 1 / 12.5e9
+    row_bytes: PositiveInt = 27_648
+    state_bytes: NonNegativeInt = 449_372_160
+    num_ranks: PositiveInt = 8
+    capacity_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(60_000_000_000)
+    """Of one rank, which holds every row and its share of each state."""
+    block_tokens: PositiveInt = 1536
+    max_tokens: PositiveInt = 1_048_576
+    max_running: PositiveInt = 128
+    step_tokens: PositiveInt = 4096
+
+    @property
+    def speed(self) -> Speed:
+        prefill = self.prefill_token_seconds, self.prefill_pair_seconds
+        return Speed(self.step_seconds, *prefill, self.decode_seconds, self.decode_pair_seconds)
+
+    def link(self, is_pool: bool) -> Link:
+        if is_pool:
+            return Link(self.pool_seconds, self.pool_byte_seconds)
+        return Link(self.pull_seconds, self.pull_byte_seconds)
+
+    @property
+    def context_tokens(self) -> int:
+        """The longest request that fits both the model and the cache."""
+        room = self.capacity_bytes - self.state_bytes // self.num_ranks
+        return max(1, min(self.max_tokens, room // self.row_bytes - 2 * self.block_tokens))
+
+    def hello(self, worker_id: str, role: str) -> Hello:
+        return Hello(
+            worker_id=worker_id,
+            role=role,
+            max_tokens=self.context_tokens,
+            tensor_parallel_size=self.num_ranks,
+            row_bytes_per_token=self.row_bytes,
+            state_bytes=self.state_bytes,
+            max_running=self.max_running,
+            max_step_tokens=self.step_tokens,
+        )
+
+
+_PREFILL_DEFAULTS = {"max_running": 32, "step_tokens": 16_384}
+
+
+class Hardware(Section):
+    prefill: Machine = Machine.model_validate(_PREFILL_DEFAULTS)
+    decode: Machine = Machine()
+    frontend_seconds: _Rate = 0.01
+    """What the gateway and the router add to each first token."""
+
+
+def read_hardware(path: Path) -> Hardware:
+    """YAML or JSON. Top-level machine fields apply to both roles. Raises UserError."""
+    try:
+        given = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not YAML or JSON: {error}") from None
+    if not isinstance(given, dict):
+        raise UserError(f"{path} must hold a mapping, such as prefill_token_seconds: 0.00005")
+    both = {name: given.pop(name) for name in list(given) if name in Machine.model_fields}
+    for role, defaults in (("prefill", _PREFILL_DEFAULTS), ("decode", {})):
+        if isinstance(own := given.get(role) or {}, dict):
+            given[role] = {**defaults, **both, **own}
+    try:
+        return Hardware.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def measured_hardware(workers: Sequence[Mapping[str, Any]]) -> Hardware:
+    """From `/v1/cluster`, where the router lists the costs that it has learnt."""
+    machines = {}
+    for worker in workers:
+        if worker["state"] == "ready" and worker.get("costs"):
+            sizes = {"block_tokens": worker["block_size"], "max_tokens": worker["max_tokens"]}
+            fields = {**worker["costs"], **sizes, "capacity_bytes": worker["capacity_bytes"]}
+            machines[worker["role"]] = Machine.model_validate(fields)
+    if "decode" not in machines:
+        raise UserError("the cluster has no decode worker to measure")
+    return Hardware(prefill=machines.get("prefill", machines["decode"]), decode=machines["decode"])

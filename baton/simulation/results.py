@@ -1,0 +1,99 @@
+"""What became of simulated requests, and the figures that sum them up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cluster_api.proto.generation_pb2 import Error
+from router.plans import Plan
+
+
+@dataclass(slots=True)
+class Outcome:
+    tenant: str
+    sent_at: float
+    num_prompt_tokens: int
+    num_output_tokens: int
+    num_ideal_cached_tokens: int = 0
+    plan: Plan | None = None
+    error: Error | None = None
+    num_cached_tokens: int = 0
+    moved_bytes: int = 0
+    first_token_at: float = float("inf")
+    ended_at: float = float("inf")
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.first_token_at - self.sent_at
+
+    @property
+    def inter_token_seconds(self) -> float:
+        """The mean over its answer."""
+        return (self.ended_at - self.first_token_at) / max(1, self.num_output_tokens - 1)
+
+
+class Targets(NamedTuple):
+    first_token_seconds: float
+    inter_token_seconds: float
+
+    def are_met(self, outcome: Outcome) -> bool:
+        return (
+            outcome.first_token_seconds <= self.first_token_seconds
+            and outcome.inter_token_seconds <= self.inter_token_seconds
+        )
+
+
+class Percentiles(NamedTuple):
+    p50: float
+    p90: float
+    p99: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Percentiles":
+        return cls(*np.percentile(values or [0.0], [50, 90, 99]).tolist())
+
+
+@dataclass(frozen=True)
+class Summary:
+    num_requests: int
+    num_refused: int
+    seconds: float
+    first_token_seconds: Percentiles
+    inter_token_seconds: Percentiles
+    attainment: float
+    """The share of all requests, refused ones included, that met both targets."""
+    goodput: float
+    """Such requests each second."""
+    computed_over_ideal: float
+    predicted_share: float
+    """Of the answered requests, the share whose reuse the router predicted to the token."""
+    local_share: float
+    moved_bytes: int
+
+    def as_dict(self) -> dict[str, object]:
+        return {k: v._asdict() if isinstance(v, Percentiles) else v for k, v in vars(self).items()}
+
+
+def summarise(outcomes: Sequence[Outcome], targets: Targets) -> Summary:
+    pairs = [(o, o.plan) for o in outcomes if o.plan and o.ended_at < float("inf")]
+    served, count = [o for o, _ in pairs], max(1, len(pairs))
+    seconds = max((o.ended_at for o in served), default=0.0)
+    num_good = sum(map(targets.are_met, served))
+    computed = sum(o.num_prompt_tokens - o.num_cached_tokens for o in served)
+    ideal = sum(o.num_prompt_tokens - o.num_ideal_cached_tokens for o in served)
+    gaps = [o.inter_token_seconds for o in served if o.num_output_tokens > 1]
+    return Summary(
+        num_requests=len(outcomes),
+        num_refused=sum(o.error is not None for o in outcomes),
+        seconds=seconds,
+        first_token_seconds=Percentiles.of([o.first_token_seconds for o in served]),
+        inter_token_seconds=Percentiles.of(gaps),
+        attainment=num_good / max(1, len(outcomes)),
+        goodput=num_good / seconds if seconds else 0.0,
+        computed_over_ideal=computed / max(1, ideal),
+        predicted_share=sum(o.num_cached_tokens == p.num_cached_tokens for o, p in pairs) / count,
+        local_share=sum(plan.prefill is None for _, plan in pairs) / count,
+        moved_bytes=sum(o.moved_bytes for o in served),
+    )

@@ -1,0 +1,74 @@
+"""What engine steps and pulls cost in seconds, learnt from the timings that workers report."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cluster_api.proto.generation_pb2 import Reuse
+from cluster_api.proto.worker_pb2 import Hello, PullResult, Step
+from router.fit import Fit
+
+_DEFAULT_STEP_TOKENS = 2048
+
+
+class Speed(NamedTuple):
+    """Seconds for each. A pair is one token attending to one earlier token."""
+
+    step: float
+    prefill_token: float
+    prefill_pair: float
+    decode: float
+    decode_pair: float
+
+    def prefill_seconds(self, start: int, end: int, step_tokens: int) -> float:
+        count = end - start
+        per_token = self.prefill_token + self.prefill_pair * (start + end) / 2
+        return -(-count // step_tokens) * self.step + count * per_token
+
+    def stream_seconds(self, num_streams: int, num_context_tokens: int) -> float:
+        """What these streams add to each step."""
+        return num_streams * self.decode + num_context_tokens * self.decode_pair
+
+
+class Link(NamedTuple):
+    """Seconds for each."""
+
+    pull: float
+    byte: float
+
+    def seconds(self, num_bytes: int) -> float:
+        return self.pull + self.byte * num_bytes
+
+
+def step_tokens_of(hello: Hello) -> int:
+    return hello.max_step_tokens or _DEFAULT_STEP_TOKENS
+
+
+def amounts_of(step: Step) -> Sequence[int]:
+    """In the order of `Speed`."""
+    prefill = step.num_prefill_tokens, step.num_prefill_pairs
+    return 1, *prefill, step.num_decodes, step.num_decode_pairs
+
+
+class CostModel:
+    """Shared by the workers of one model and tensor-parallel size."""
+
+    def __init__(self, hello: Hello) -> None:
+        # Operators size a step to the hardware, which makes its size a fair first guess of speed.
+        token = (0.7 if hello.role == "prefill" else 0.25) / step_tokens_of(hello)
+        self.speed = Speed(0.01, token, token / 30_000, 2 * token, token / 10_000)
+        self.peer = self.pool = Link(0.01, 1e-9 / max(1, hello.tensor_parallel_size))
+        self._steps, self._peer, self._pool = Fit(self.speed), Fit(self.peer), Fit(self.pool)
+
+    def observe_step(self, step: Step, now: float) -> float | None:
+        """Returns how many times longer it took than is usual, if that is known."""
+        amounts, seconds, rates = amounts_of(step), step.seconds, self._steps.rates
+        is_known = self._steps.observe(amounts, seconds, now)
+        if self._steps.rates is not rates:
+            self.speed = Speed(*self._steps.rates)
+        return seconds / self._steps.predict(amounts) if is_known else None
+
+    def observe_pull(self, result: PullResult, now: float) -> None:
+        if result.outcome == PullResult.PULLED:
+            fit = self._pool if result.source == Reuse.POOL else self._peer
+            fit.observe((1, result.moved_bytes), result.seconds, now)
+            self.peer, self.pool = Link(*self._peer.rates), Link(*self._pool.rates)

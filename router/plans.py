@@ -1,0 +1,101 @@
+"""What placement is given, and what it returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from cluster_api.proto.generation_pb2 import ROUTE_AUTO, Route
+from router.cost import Link, Speed
+from router.index import POOL_PREFIX, Resumable
+
+
+@dataclass(slots=True, eq=False)
+class WorkerView:
+    """One worker's sizes, speed and load."""
+
+    id: str
+    role: str
+    group: str
+    speed: Speed
+    peer: Link
+    pool: Link
+    row_bytes: int = 0
+    state_bytes: int = 0
+    """0 for a model without a recurrent state, which resumes wherever it has rows."""
+    num_ranks: int = 1
+    max_tokens: int = 1 << 32
+    max_running: int = 1 << 32
+    step_tokens: int = 2048
+    slowdown: float = 1.0
+    """How many times longer its steps take than `speed` says."""
+    num_prefills: int = 0
+    backlog_seconds: float = 0.0
+    """Of prefill that it has been given and has not done."""
+    num_streams: int = 0
+    """Answers that it is writing, or will be once their prefills end."""
+    stream_seconds: float = 0.0
+    """What those add to each step."""
+    prefill_share: float = 0.0
+    """Of the last seconds, the share that it spent on prompts."""
+    busy_share: float = 0.0
+    """The share that it spent in any step."""
+    free_bytes: float = float("inf")
+    """On one rank. Parked snapshots count as free."""
+    pressure: float = 0.0
+    """Orders workers that hold the same, from the most to the least inviting."""
+
+    @property
+    def token_gap_seconds(self) -> float:
+        """Between a stream's tokens, while it computes no prompt."""
+        return self.speed.step * self.slowdown + self.stream_seconds
+
+    @property
+    def full_step_seconds(self) -> float:
+        return self.speed.prefill_seconds(0, self.step_tokens, self.step_tokens) * self.slowdown
+
+    def rank_bytes(self, num_tokens: int) -> int:
+        """Rows are replicated on every rank, and the state is split."""
+        return num_tokens * self.row_bytes + self.state_bytes // self.num_ranks
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """One request, as placement sees it."""
+
+    num_tokens: int
+    num_output_tokens: int = 256
+    """Expected, not promised."""
+    route: "Route.ValueType" = ROUTE_AUTO
+    resumable: Mapping[str, Resumable] = field(default_factory=dict)
+    rows: Mapping[str, int] = field(default_factory=dict)
+    """Tokens whose rows a worker has, perhaps with no state at their end."""
+    num_queued: int = 0
+    """Requests that wait behind it."""
+
+
+@dataclass(frozen=True)
+class Source:
+    holder: str
+    snapshot: Resumable
+
+    @property
+    def is_pool(self) -> bool:
+        return self.holder.startswith(POOL_PREFIX)
+
+
+@dataclass(frozen=True)
+class Plan:
+    decode: str
+    prefill: str | None
+    """None when the decode worker computes the prompt itself."""
+    source: Source | None
+    """What the first worker to compute pulls beforehand."""
+    num_cached_tokens: int
+    reason: str
+    first_token_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    """The part of `first_token_seconds` that is due to other requests' prefills."""
+    compute_seconds: float = 0.0
+    has_room: bool = True
+    """Whether the decode worker has a slot, the memory, and time within the inter-token target."""
+    can_start: bool = True
+    """If not, the request should wait in the router, where it can still be overtaken or moved."""

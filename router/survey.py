@@ -1,0 +1,98 @@
+"""What the router knows of the workers: their snapshots, speeds and loads."""
+
+import logging
+from operator import attrgetter
+
+from cluster_api.config.admission import AdmissionConfig
+from cluster_api.proto.generation_pb2 import ROUTE_LOCAL
+from cluster_api.proto.worker_pb2 import Command, Report
+from router.cost import CostModel
+from router.fleet import Fleet, Worker
+from router.history import PromptHistory
+from router.index import POOL_PREFIX, Resumable, SnapshotIndex
+from router.ledger import Ledger, Prefill, Stream
+from router.placement import place
+from router.plans import Need, Plan, WorkerView
+from router.ticket import Entry
+
+logger = logging.getLogger(__name__)
+
+_NOTHING = Resumable(0, b"")
+
+
+class Survey:
+    def __init__(self, config: AdmissionConfig, fleet: Fleet) -> None:
+        self._config, self._fleet = config, fleet
+        self.index, self.history = SnapshotIndex(), PromptHistory()
+        self.ledgers: dict[Worker, Ledger] = {}
+        self._models: dict[tuple[str, int], CostModel] = {}
+
+    def views(self) -> list[WorkerView]:
+        """Of the workers that take new work."""
+        ledgers = map(self.ledgers.get, self._fleet.serving())
+        return [ledger.view for ledger in ledgers if ledger]
+
+    def on_report(self, worker: Worker, report: Report, now: float) -> Ledger:
+        ledger = self.ledgers.get(worker)
+        if ledger is None:
+            kind = worker.group, worker.hello.tensor_parallel_size
+            model = self._models.setdefault(kind, CostModel(worker.hello))
+            ledger = self.ledgers[worker] = Ledger(worker.hello, worker.group, model, now)
+        if report.HasField("hello"):
+            ledger.describe(report.hello)
+            self.index.forget(worker.id)
+        elif report.sequence and report.sequence != ledger.sequence + 1:
+            logger.warning("reports from %r were lost; asking for all its snapshots", worker.id)
+            self.index.forget(worker.id)
+            worker.send(Command(resync=True))
+        ledger.sequence = report.sequence
+        if report.evicted or report.stored:
+            self.index.update(worker.id, report.evicted, report.stored)
+        if report.unpooled or report.pooled:
+            self.index.update(POOL_PREFIX + worker.group, report.unpooled, report.pooled)
+        ledger.on_report(report, now)
+        return ledger
+
+    def on_leave(self, worker: Worker) -> None:
+        self.index.forget(worker.id)
+        self.ledgers.pop(worker, None)
+
+    def assess(self, entry: Entry, num_queued: int, is_new: bool) -> tuple[Need, Plan | None]:
+        """The best plan as things stand. A new prompt enters the history."""
+        keys, request = entry.keys, entry.ticket.request
+        resumable = self.index.lookup(keys)
+        if is_new:
+            entry.seen = self.history.record(keys, max(resumable.values(), default=_NOTHING)[0])
+        if entry.is_scored:
+            need = Need(len(keys), entry.num_output_tokens, ROUTE_LOCAL)
+        else:
+            rows = dict.fromkeys(self.index.holders(entry.seen.key), entry.seen.num_tokens)
+            size = len(keys), entry.num_output_tokens
+            need = Need(*size, request.route, resumable, rows, num_queued)
+        views = self.views()
+        draining = {ledger.view for ledger in self.ledgers.values()}.difference(views)
+        if entry.ticket.weights is not None:
+            # An answer goes on with the weights that began it, while any worker has them.
+            same = {w.id for w in self.ledgers if _weights(w) == entry.ticket.weights}
+            views = [view for view in views if view.id in same] or views
+        return need, place(views, need, self._config, sorted(draining, key=attrgetter("id")))
+
+    def book(self, entry: Entry, need: Need, plan: Plan) -> None:
+        """Count a plan's work against its workers, and ask for states where prompts part."""
+        workers, start, end = self._fleet.workers, plan.num_cached_tokens, need.num_tokens
+        first, decode = (
+            self.ledgers[workers[i]] for i in (plan.prefill or plan.decode, plan.decode)
+        )
+        entry.prefill = first, Prefill(end - start, (end - start) * (start + end) // 2)
+        entry.stream = decode, Stream(end, need.resumable.get(plan.decode, _NOTHING))
+        first.begin_prefill(entry.prefill[1])
+        decode.count_stream(entry.stream[1], 1)
+        checkpoints = entry.ticket.request.checkpoints
+        for branch in self.history.branches(entry.keys, start):
+            if branch not in checkpoints:
+                checkpoints.append(branch)
+        entry.ticket.weights = _weights(workers[plan.decode])
+
+
+def _weights(worker: Worker) -> str:
+    return worker.hello.traits.get("weights", "")

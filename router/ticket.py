@@ -1,0 +1,59 @@
+"""A request, as the dispatcher follows it from arrival to end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from cluster_api.keys import PrefixKeys
+from cluster_api.proto import generation_pb2 as pb
+from router.history import Seen
+from router.ledger import Ledger, Prefill, Stream
+from router.plans import Plan
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A request's place in line. Each `submit` ends in one callback, or in `finish`."""
+
+    request: pb.GenerateRequest
+    """Its `output_token_ids` grow as the answer does. A plan may add to its `checkpoints`."""
+    on_plan: Callable[[Plan], None]
+    on_refusal: Callable[[pb.Error], None]
+    weights: str | None = None
+    """Those of the worker that it was last placed on."""
+
+    @property
+    def is_admitted(self) -> bool:
+        """An answer that has begun neither waits nor is refused for load when it moves."""
+        return self.weights is not None or bool(self.request.output_token_ids)
+
+
+@dataclass(eq=False)
+class Entry:
+    """What one `submit` left in the dispatcher."""
+
+    ticket: Ticket
+    keys: PrefixKeys
+    waiting_since: float
+    num_output_tokens: int
+    """Expected."""
+    seen: Seen = field(default_factory=Seen)
+    deadline: float = float("inf")
+    """It is refused if it is still queued then."""
+    drain_seconds: float = 0.0
+    """How long it holds up the queue behind it."""
+    due_at: float = 0.0
+    """Orders one tenant's requests of one priority."""
+    prefill: tuple[Ledger, Prefill] | None = None
+    stream: tuple[Ledger, Stream] | None = None
+    prefilled_at: float = 0.0
+    """Predicted."""
+
+    @property
+    def tenant(self) -> str:
+        return self.ticket.request.tenant
+
+    @property
+    def is_scored(self) -> bool:
+        """Its prompt's logprobs are wanted, so one worker computes all of it."""
+        request = self.ticket.request
+        return request.sampling.HasField("prompt_logprobs") and not request.output_token_ids

@@ -1,0 +1,76 @@
+import random
+
+import pytest
+
+from cluster_api.proto.generation_pb2 import Reuse
+from cluster_api.proto.worker_pb2 import Hello, PullResult, Step
+from router.cost import CostModel, Speed, amounts_of
+from tests.support.routing import Desk
+
+CPU = Speed(0.012, 1 / 1200, 1e-7, 0.002, 1e-6)
+GPU = Speed(0.004, 1 / 30_000, 1e-10, 5e-5, 1e-9)
+
+
+def step_on(speed, start=0, count=0, decodes=0, factor=1.0):
+    step = Step(
+        num_prefill_tokens=count,
+        num_prefill_pairs=count * (2 * start + count) // 2,
+        num_decodes=decodes,
+        num_decode_pairs=decodes * 3000,
+    )
+    step.seconds = factor * sum(a * b for a, b in zip(speed, amounts_of(step), strict=True))
+    return step
+
+
+@pytest.mark.parametrize("step_tokens", [1024, 16_384])
+@pytest.mark.parametrize("speed", [CPU, GPU], ids=["cpu", "gpu"])
+def test_a_few_requests_calibrate_it_despite_slow_first_calls(speed, step_tokens):
+    model, noise = CostModel(Hello(role="prefill", max_step_tokens=step_tokens)), random.Random(0)
+    for round_ in range(4):
+        steps = [(start, 1000, 0) for start in range(0, 8000, 1000)] + [(0, 0, 1), (0, 0, 20)]
+        for index, shape in enumerate(steps):
+            step = step_on(speed, *shape, factor=noise.uniform(0.9, 1.1))
+            step.seconds += 20 * (round_ == 0 and index in (0, 1, 8, 9))
+            model.observe_step(step, now=round_ * 10.0)
+    for length in (1000, 8000):
+        expected = speed.prefill_seconds(0, length, 1000)
+        assert model.speed.prefill_seconds(0, length, 1000) == pytest.approx(expected, rel=0.15)
+    gap = model.speed.step + model.speed.stream_seconds(20, 60_000)
+    assert gap == pytest.approx(step_on(speed, decodes=20).seconds, rel=0.15)
+
+
+@pytest.mark.parametrize("seconds", [30.0, 0.0, -1.0, float("nan"), float("inf")])
+def test_one_wild_timing_changes_nothing(seconds):
+    model = CostModel(Hello(role="prefill", max_step_tokens=16_384))
+    guess = model.speed
+    model.observe_step(Step(num_prefill_tokens=1000, seconds=seconds), now=0)
+    assert model.speed == guess
+
+
+def test_peers_and_the_pool_are_timed_apart():
+    model = CostModel(Hello())
+    for size in (10**6, 10**8, 10**9) * 3:
+        for source, rate in ((Reuse.PEER, 400e9), (Reuse.POOL, 0.5e9)):
+            seconds = 0.002 + size / rate
+            result = PullResult(outcome="PULLED", source=source, moved_bytes=size, seconds=seconds)
+            model.observe_pull(result, now=0)
+    model.observe_pull(PullResult(outcome="FAILED", seconds=4), now=9)
+    assert model.peer.seconds(10**9) == pytest.approx(0.0045, rel=0.2)
+    assert model.pool.seconds(10**9) == pytest.approx(2.0, rel=0.2)
+
+
+def test_a_slow_worker_is_noticed_and_later_forgiven_but_one_stall_is_not_slowness():
+    desk = Desk("p0", "p1", "p2")
+
+    def slowdowns():
+        return [view.slowdown for view in desk.dispatcher.loads()]
+
+    for name in ("p0", "p1", "p2") * 5:
+        desk.report(name, step=step_on(CPU, count=1000))
+    desk.report("p0", step=step_on(CPU, count=1000, factor=100))
+    assert slowdowns() == [1, 1, 1]
+    for name in ("p0", "p1", "p2") * 20:
+        desk.report(name, step=step_on(CPU, count=1000, factor=5 if name == "p2" else 1))
+    assert slowdowns() == [1, 1, pytest.approx(5, rel=0.1)]
+    desk.wait(120)
+    assert slowdowns() == [1, 1, 1]
