@@ -7,6 +7,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from google.protobuf.message import Message
 
+from gateway.admin_routes import admin_routes
 from gateway.auth import ANY_KEY
 from gateway.errors import error_response
 from gateway.relay import Relay
@@ -14,6 +15,7 @@ from gateway.relay import Relay
 
 def cluster_routes(relay: Relay) -> APIRouter:
     routes = APIRouter()
+    routes.include_router(admin_routes(relay))
 
     @routes.get("/v1/cluster", dependencies=[ANY_KEY])
     async def cluster() -> Response:

@@ -1,8 +1,12 @@
-"""The gateway's stream to a router."""
+"""The gateway's stream to a router. When it breaks, requests go on through the next."""
 
 import asyncio
 import logging
+import random
+import secrets
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import cycle
 
 import grpc
@@ -17,7 +21,20 @@ from cluster_api.proto.router_pb2_grpc import RouterStub
 
 logger = logging.getLogger(__name__)
 
-_REDIAL_SECONDS = 0.1
+_TICK_SECONDS = 0.1
+# A frozen router accepts a connection and then says nothing.
+_GREETING_SECONDS = 3.0
+# Without a token in between. The request may be what kills them.
+_MAX_LOST_ROUTERS = 3
+
+
+@dataclass
+class _Open:
+    request: GenerateRequest
+    """Its `output_token_ids` are those delivered so far."""
+    deadline: float | None
+    waiting_since: float = field(default_factory=time.monotonic)
+    num_lost_routers: int = 0
 
 
 class Relay:
@@ -25,49 +42,109 @@ class Relay:
         """`deliver` gets each request's outputs until one has a finish, or it is cancelled."""
         addresses = config.gateway.routers or [join_address(config.host, config.router_port)]
         self._stubs = [RouterStub(open_channel(config, address)) for address in addresses]
-        self._stub = self._stubs[0]
-        self._deliver = deliver
+        random.shuffle(self._stubs)  # so that gateways spread over the routers
+        self.stub = self._stubs[0]
+        """Of the router in use."""
+        self._deliver, self._failover_seconds = deliver, config.health.failover_seconds
         self._outbox: Outbox[GenerateRequest | str] | None = None
-        self._open: set[str] = set()
+        self._open: dict[str, _Open] = {}
+        self._lost_at = time.monotonic()
         self._task = asyncio.create_task(self._keep())
 
     def submit(self, request: GenerateRequest) -> None:
-        if self._outbox is None:
-            self._deliver(
-                [error_output(request.request_id, Error.UNAVAILABLE, "no router answers")]
-            )
-        else:
-            self._open.add(request.request_id)
+        now = time.monotonic()
+        if self._outbox is None and now - self._lost_at > self._failover_seconds:
+            self._deliver([_unavailable(request.request_id)])
+            return
+        if not request.sampling.HasField("seed"):
+            # A seed that a router chose would die with it.
+            request.sampling.seed = secrets.randbits(62)
+        deadline = now + request.timeout_seconds if request.timeout_seconds else None
+        self._open[request.request_id] = _Open(request, deadline)
+        if self._outbox is not None:
             self._outbox.put(request)
 
     def cancel(self, request_id: str) -> None:
-        if self._outbox is not None and request_id in self._open:
-            self._open.remove(request_id)
+        if self._open.pop(request_id, None) and self._outbox is not None:
             self._outbox.put(request_id)
 
     async def get_cluster(self) -> router_pb2.Cluster:
         """Raises grpc.aio.AioRpcError if no router answers."""
-        return await self._stub.GetCluster(router_pb2.GetClusterRequest(), timeout=2)
+        return await self.stub.GetCluster(router_pb2.GetClusterRequest(), timeout=2)
 
     def close(self) -> None:
         self._task.cancel()
 
     async def _keep(self) -> None:
         for stub in cycle(self._stubs):
-            self._stub = stub
-            outbox = Outbox[GenerateRequest | str]()
+            self.stub = stub
             try:
-                async for batch in self._stub.Relay(_pack(b) async for b in outbox.batches()):
-                    self._outbox = outbox
-                    outputs = [one for one in batch.outputs if one.request_id in self._open]
-                    self._open -= {one.request_id for one in outputs if one.finish}
-                    self._deliver(outputs)
-            except grpc.aio.AioRpcError as error:
-                logger.debug("the stream to the router ended: %s", error.details())
+                await self._converse()
+            except (grpc.aio.AioRpcError, TimeoutError) as error:
+                logger.debug("the stream to the router ended: %r", error)
+            except Exception:
+                logger.exception("the stream to the router failed")
+            if self._outbox is not None:
+                self._outbox, self._lost_at = None, time.monotonic()
+                logger.warning("the router was lost with %d requests open", len(self._open))
+                for entry in self._open.values():
+                    entry.waiting_since = self._lost_at
+                    entry.num_lost_routers += 1
+            self._give_up()
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _converse(self) -> None:
+        outbox = Outbox[GenerateRequest | str]()
+        call = self.stub.Relay(_pack(batch) async for batch in outbox.batches())
+        try:
+            batches = aiter(call)
+            if await asyncio.wait_for(anext(batches, None), _GREETING_SECONDS) is None:
+                return
+            self._outbox = outbox
+            for entry in self._open.values():
+                if entry.deadline is not None:
+                    entry.request.timeout_seconds = max(entry.deadline - time.monotonic(), 1e-3)
+                outbox.put(entry.request)
+            async for batch in batches:
+                self._deliver([output for output in batch.outputs if self._note(output)])
+        finally:
+            call.cancel()
             outbox.close()
-            lost, self._open, self._outbox = self._open, set(), None
-            self._deliver([error_output(i, Error.UNAVAILABLE, "the router was lost") for i in lost])
-            await asyncio.sleep(_REDIAL_SECONDS)
+
+    def _note(self, output: Output) -> bool:
+        """Whether anyone still wants it."""
+        entry = self._open.get(output.request_id)
+        if entry is None:
+            return False
+        if output.token_ids:
+            if entry.request.output_token_ids:
+                # Another router counts from its own first token.
+                output.ClearField("reuse")
+                output.ClearField("timing")
+            entry.request.output_token_ids.extend(output.token_ids)
+            entry.num_lost_routers = 0
+        if output.finish:
+            del self._open[output.request_id]
+        return True
+
+    def _give_up(self) -> None:
+        now, ended = time.monotonic(), []
+        for request_id, entry in self._open.items():
+            if entry.deadline is not None and now >= entry.deadline:
+                ended.append(error_output(request_id, Error.DEADLINE, "the deadline has passed"))
+            elif entry.num_lost_routers >= _MAX_LOST_ROUTERS:
+                message = f"{_MAX_LOST_ROUTERS} routers failed while running this request"
+                ended.append(error_output(request_id, Error.INTERNAL, message))
+            elif now - entry.waiting_since > self._failover_seconds:
+                ended.append(_unavailable(request_id))
+        for output in ended:
+            del self._open[output.request_id]
+        if ended:
+            self._deliver(ended)
+
+
+def _unavailable(request_id: str) -> Output:
+    return error_output(request_id, Error.UNAVAILABLE, "no router answers")
 
 
 def _pack(items: list[GenerateRequest | str]) -> router_pb2.RelayRequests:

@@ -20,7 +20,8 @@ class Listener(Protocol):
     def on_output(self, output: Output) -> None: ...
     def on_offer(self, offer: Offer) -> None: ...
     def on_pull(self, result: PullResult) -> None: ...
-    def on_worker_lost(self, worker_id: str) -> None: ...
+    def on_worker_draining(self, worker: "Worker") -> None: ...
+    def on_worker_lost(self, worker: "Worker") -> None: ...
 
 
 @dataclass(eq=False)
@@ -31,6 +32,10 @@ class Worker:
     load: Load = field(default_factory=Load)
     attempts: dict[str, Listener] = field(default_factory=dict)
     leases: dict[str, Listener] = field(default_factory=dict)
+    is_draining: bool = False
+    """It takes no new work, but still offers its snapshots."""
+    fault: str = ""
+    """Why it is out of rotation, if it is."""
 
     @property
     def id(self) -> str:
@@ -49,9 +54,27 @@ class Watcher(Protocol):
 
 
 class Fleet:
+    """To watchers and listeners, a worker that is condemned leaves, and joins again if pardoned."""
+
     def __init__(self) -> None:
         self.workers: dict[str, Worker] = {}
+        """Those that are trusted, draining ones included."""
         self.watchers: list[Watcher] = []
+        self.inspect: Callable[[Worker, Report], None] = lambda worker, report: None
+        """Sees every report first, and may condemn its worker."""
+        self._condemned: dict[str, Worker] = {}
+
+    def connected(self) -> list[Worker]:
+        return [*self.workers.values(), *self._condemned.values()]
+
+    def serving(self) -> list[Worker]:
+        """The workers that take new work."""
+        return [worker for worker in self.workers.values() if not worker.is_draining]
+
+    def has_successor(self, worker: Worker) -> bool:
+        """Whether another worker could go on with its answers. Tokens cross layouts."""
+        weights = worker.hello.traits.get("weights")
+        return any(other.hello.traits.get("weights") == weights for other in self.serving())
 
     def join(self, worker: Worker) -> None:
         self.workers[worker.id] = worker
@@ -60,16 +83,47 @@ class Fleet:
             logger.warning("%r %s", worker.id, mismatch)
 
     def leave(self, worker: Worker) -> None:
+        if self._condemned.pop(worker.id, None):
+            return
         del self.workers[worker.id]
         for watcher in self.watchers:
             watcher.on_leave(worker)
-        logger.warning("%r left", worker.id)
+        level = logging.INFO if worker.is_draining else logging.WARNING
+        logger.log(level, "%r left%s", worker.id, worker.fault and f" rotation: {worker.fault}")
         for listener in dict.fromkeys([*worker.attempts.values(), *worker.leases.values()]):
-            listener.on_worker_lost(worker.id)
+            listener.on_worker_lost(worker)
+
+    def condemn(self, worker: Worker, fault: str) -> None:
+        """Take it out of rotation, move its requests, and distrust what it has computed."""
+        worker.fault = fault
+        if worker.id in self._condemned:
+            return
+        # First, so that a request which moves cannot load what this worker wrote to the pool.
+        for other in self.connected():
+            if other.group == worker.group:
+                other.send(Command(distrust=worker.id))
+        self.leave(worker)
+        self._condemned[worker.id] = worker
+
+    def pardon(self, worker: Worker) -> None:
+        """It joins with its next hello, holding nothing from before."""
+        worker.fault = ""
+        worker.send(Command(distrust=worker.id))
+        worker.send(Command(resync=True))
 
     def on_report(self, worker: Worker, report: Report) -> None:
         """Watchers come first, so that a client's next turn finds what this one parked."""
+        self.inspect(worker, report)
+        if report.is_busy:
+            return
         worker.load = report.load
+        worker.is_draining |= report.is_draining
+        if report.HasField("hello"):
+            worker.hello = report.hello
+            if not worker.fault and worker.id in self._condemned:
+                self.join(self._condemned.pop(worker.id))
+        if worker.id in self._condemned:
+            return
         for watcher in self.watchers:
             watcher.on_report(worker, report)
         for offer in report.offers:
@@ -82,20 +136,16 @@ class Fleet:
             if listener := worker.attempts.get(output.request_id):
                 listener.on_output(output)
 
-    def serving(self) -> list[Worker]:
-        """The workers that take new work."""
-        return list(self.workers.values())
-
     def statuses(self) -> list[WorkerStatus]:
         return [
             WorkerStatus(
                 id=worker.id,
                 role=worker.hello.role,
-                state="ready",
+                state=self._state(worker),
                 pid=worker.hello.pid,
                 running=len(worker.attempts),
                 address=worker.address,
-                detail=self._mismatch(worker),
+                detail=worker.fault or self._mismatch(worker),
                 block_size=worker.hello.block_size,
                 max_tokens=worker.hello.max_tokens,
                 traits=worker.hello.traits,
@@ -105,8 +155,13 @@ class Fleet:
                 parked_bytes=worker.load.parked_bytes,
                 quarantined_bytes=worker.load.quarantined_bytes,
             )
-            for worker in sorted(self.workers.values(), key=lambda worker: worker.id)
+            for worker in sorted(self.connected(), key=lambda worker: worker.id)
         ]
+
+    def _state(self, worker: Worker) -> str:
+        if worker.id in self._condemned:
+            return "unhealthy"
+        return "draining" if worker.is_draining else "ready"
 
     def _mismatch(self, worker: Worker) -> str:
         for other in self.workers.values():

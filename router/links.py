@@ -16,6 +16,7 @@ from router.fleet import Fleet, Worker
 logger = logging.getLogger(__name__)
 
 _REDIAL_SECONDS = 0.1
+_SETTLE_SECONDS = 1.0
 
 
 class Links:
@@ -36,6 +37,13 @@ class Links:
             if address not in self._tasks:
                 self._tasks[address] = asyncio.create_task(self._keep(address))
 
+    async def settle(self) -> None:
+        """Give live workers a moment to join, so that a new router does not refuse or misplace."""
+        for _ in range(round(_SETTLE_SECONDS / _REDIAL_SECONDS)):
+            await asyncio.sleep(_REDIAL_SECONDS)
+            if 0 < len(self._tasks) <= len(self._fleet.connected()):
+                return
+
     async def _keep(self, address: str) -> None:
         async with open_channel(self._config, address) as channel:
             while True:
@@ -54,7 +62,9 @@ class Links:
         try:
             async for report in call:
                 if worker is None:
-                    if report.hello.worker_id in self._fleet.workers:
+                    if not report.HasField("hello"):
+                        continue
+                    if report.hello.worker_id in (each.id for each in self._fleet.connected()):
                         return  # a second address of a worker that has joined
                     worker = Worker(address, report.hello, outbox.put)
                     self._fleet.join(worker)

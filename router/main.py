@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import time
 from contextlib import AsyncExitStack
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -15,7 +16,9 @@ from cluster_api.proto.router_pb2_grpc import add_RouterServicer_to_server
 from cluster_api.telemetry import serve_metrics
 from router.discovery import discover
 from router.dispatch import Dispatcher
+from router.drain import tend_drains
 from router.fleet import Fleet
+from router.health import Health
 from router.links import Links
 from router.service import RouterService
 
@@ -28,15 +31,19 @@ _HEALTH_SECONDS = 0.1
 async def run_router(config: Config) -> None:
     fleet = Fleet()
     dispatcher = Dispatcher(config, fleet, call_later=asyncio.get_running_loop().call_later)
+    monitor = Health(config.health, fleet, time.monotonic())
     links = Links(config, fleet)
     server, checks = open_server(config, config.router_port), health.aio.HealthServicer()
     metrics_url = serve_metrics(config, config.router.metrics_port)
-    add_RouterServicer_to_server(RouterService(fleet, dispatcher, links, metrics_url), server)
+    add_RouterServicer_to_server(
+        RouterService(config, fleet, dispatcher, links, metrics_url), server
+    )
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
     discovery = AsyncExitStack()
     await discovery.enter_async_context(discover(config, links.set_addresses))
+    await links.settle()
     await server.start()
     logger.info("serving on port %d", config.router_port)
 
@@ -45,6 +52,8 @@ async def run_router(config: Config) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     statuses, was_ready = health_pb2.HealthCheckResponse, None
     while not stopping.is_set():
+        monitor.tick(time.monotonic())
+        tend_drains(fleet)
         # The empty service name stays SERVING: it says only that this process is alive.
         is_ready = any(worker.hello.role == "decode" for worker in fleet.serving())
         if is_ready != was_ready:

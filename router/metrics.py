@@ -5,6 +5,7 @@ import time
 from prometheus_client import Counter, Histogram
 
 from cluster_api.proto import generation_pb2 as pb
+from router.observer import LifeObserver
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
@@ -15,7 +16,7 @@ OUTPUT_TOKENS = Counter("baton_output_tokens", "Tokens sent to clients")
 FIRST_TOKEN = Histogram("baton_first_token_seconds", "From arrival to a token", buckets=_SECONDS)
 
 
-class RequestMeter:
+class RequestMeter(LifeObserver):
     def __init__(self, request: pb.GenerateRequest) -> None:
         self._num_prompt_tokens, self._arrived_at = (
             len(request.packed_token_ids) // 4,

@@ -7,12 +7,13 @@ from typing import Any
 
 import grpc
 
+from cluster_api.config import Config
 from cluster_api.errors import error_output
 from cluster_api.keys import pack_tokens
 from cluster_api.outbox import Outbox
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto import router_pb2
-from cluster_api.proto.router_pb2_grpc import RouterServicer
+from router.admin import AdminCalls
 from router.dispatch import Dispatcher
 from router.fleet import Fleet
 from router.life import RequestLife
@@ -27,16 +28,17 @@ _STATUS_CODES = {
     pb.Error.DEADLINE: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 _GATEWAY_FIELDS = {"engine_request", "media"}  # and `tenant`, which the guard checks and sets
+_MAX_TIMEOUT_SECONDS = 7 * 86_400
 
 Lives = dict[str, RequestLife]
 
 
-class RouterService(RouterServicer):
+class RouterService(AdminCalls):
     def __init__(
-        self, fleet: Fleet, dispatcher: Dispatcher, links: Links, metrics_url: str
+        self, config: Config, fleet: Fleet, dispatcher: Dispatcher, links: Links, metrics_url: str
     ) -> None:
         self._fleet, self._links, self._metrics_url = fleet, links, metrics_url
-        self._dispatcher = dispatcher
+        self._config, self._dispatcher = config, dispatcher
         self._public: Lives = {}
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[pb.Output]:
@@ -74,7 +76,7 @@ class RouterService(RouterServicer):
             router_pb2.WorkerStatus(id=address, address=address, state="connecting")
             for address in sorted(silent)
         ]
-        urls = [worker.hello.metrics_url for worker in self._fleet.workers.values()]
+        urls = [worker.hello.metrics_url for worker in self._fleet.connected()]
         return router_pb2.Cluster(workers=workers, metrics_urls=[self._metrics_url, *urls])
 
     async def Relay(
@@ -118,7 +120,8 @@ class RouterService(RouterServicer):
                 del lives[request.request_id]
             send(output)
 
-        life = lives[request.request_id] = RequestLife(request, self._fleet, self._dispatcher, emit)
+        life = RequestLife(request, self._fleet, self._dispatcher, emit, meter, self._config.health)
+        lives[request.request_id] = life
         life.start()
         return life
 
@@ -129,6 +132,8 @@ def _normalise(request: pb.GenerateRequest) -> str | None:
         return "give the prompt as either token_ids or packed_token_ids"
     if len(request.packed_token_ids) % 4:
         return "packed_token_ids must hold four bytes for each token"
+    if not 0 <= request.timeout_seconds <= _MAX_TIMEOUT_SECONDS:
+        return f"timeout_seconds must be from 0 to {_MAX_TIMEOUT_SECONDS}"
     if request.token_ids:
         request.packed_token_ids = pack_tokens(request.token_ids)
         request.ClearField("token_ids")
