@@ -66,6 +66,8 @@ def configure_logs(config: TelemetryConfig, component: str) -> None:
     _requests.setLevel(logging.NOTSET if config.log_requests else logging.WARNING)
     if is_json:
         logging.captureWarnings(True)
+        for loaded in logging.getLogger("vllm").handlers:  # if forked after vLLM's import
+            loaded.setFormatter(JsonFormatter())
         # Through the environment, so that it also reaches the processes that vLLM starts.
         settings = Path(__file__).with_name("vllm_logging.json")
         os.environ.setdefault("VLLM_LOGGING_CONFIG_PATH", str(settings))

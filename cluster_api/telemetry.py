@@ -10,7 +10,7 @@ from cluster_api.tracing import configure_tracing
 
 
 def start_logging(config: Config, component: str) -> None:
-    """Logs and traces. Call it before importing vLLM, which sets up its logs on import."""
+    """Logs and traces. Call it before importing vLLM, whose import already logs."""
     configure_logs(config.telemetry, component)
     configure_tracing(config.telemetry, component)
     disable_created_metrics()  # type: ignore[no-untyped-call]

@@ -20,6 +20,7 @@ from router.drain import tend_drains
 from router.fleet import Fleet
 from router.health import Health
 from router.links import Links
+from router.observe.monitor import Monitor
 from router.service import RouterService
 
 logger = logging.getLogger(__name__)
@@ -31,12 +32,13 @@ _HEALTH_SECONDS = 0.1
 async def run_router(config: Config) -> None:
     fleet = Fleet()
     dispatcher = Dispatcher(config, fleet, call_later=asyncio.get_running_loop().call_later)
-    monitor = Health(config.health, fleet, time.monotonic())
+    checker = Health(config.health, fleet, time.monotonic())
+    monitor = Monitor(config, fleet, time.monotonic())
     links = Links(config, fleet)
     server, checks = open_server(config, config.router_port), health.aio.HealthServicer()
     metrics_url = serve_metrics(config, config.router.metrics_port)
     add_RouterServicer_to_server(
-        RouterService(config, fleet, dispatcher, links, metrics_url), server
+        RouterService(config, fleet, dispatcher, links, monitor, metrics_url), server
     )
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
@@ -52,7 +54,8 @@ async def run_router(config: Config) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     statuses, was_ready = health_pb2.HealthCheckResponse, None
     while not stopping.is_set():
-        monitor.tick(time.monotonic())
+        checker.tick(time.monotonic())
+        monitor.tick(time.monotonic(), dispatcher.num_queued)
         tend_drains(fleet)
         # The empty service name stays SERVING: it says only that this process is alive.
         is_ready = any(worker.hello.role == "decode" for worker in fleet.serving())

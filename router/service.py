@@ -13,12 +13,13 @@ from cluster_api.keys import pack_tokens
 from cluster_api.outbox import Outbox
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto import router_pb2
+from cluster_api.proto.activity_pb2 import Activity, GetActivityRequest
 from router.admin import AdminCalls
 from router.dispatch import Dispatcher
 from router.fleet import Fleet
 from router.life import RequestLife
 from router.links import Links
-from router.metrics import RequestMeter
+from router.observe.monitor import Monitor
 
 _STATUS_CODES = {
     pb.Error.INTERNAL: grpc.StatusCode.INTERNAL,
@@ -35,10 +36,16 @@ Lives = dict[str, RequestLife]
 
 class RouterService(AdminCalls):
     def __init__(
-        self, config: Config, fleet: Fleet, dispatcher: Dispatcher, links: Links, metrics_url: str
+        self,
+        config: Config,
+        fleet: Fleet,
+        dispatcher: Dispatcher,
+        links: Links,
+        monitor: Monitor,
+        metrics_url: str,
     ) -> None:
         self._fleet, self._links, self._metrics_url = fleet, links, metrics_url
-        self._config, self._dispatcher = config, dispatcher
+        self._config, self._dispatcher, self._monitor = config, dispatcher, monitor
         self._public: Lives = {}
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[pb.Output]:
@@ -79,6 +86,9 @@ class RouterService(AdminCalls):
         urls = [worker.hello.metrics_url for worker in self._fleet.connected()]
         return router_pb2.Cluster(workers=workers, metrics_urls=[self._metrics_url, *urls])
 
+    async def GetActivity(self, request: GetActivityRequest, context: Any) -> Activity:
+        return self._monitor.activity()
+
     async def Relay(
         self, request_iterator: AsyncIterator[router_pb2.RelayRequests], context: Any
     ) -> AsyncIterator[router_pb2.RelayOutputs]:
@@ -112,7 +122,7 @@ class RouterService(AdminCalls):
         ):
             send(error_output(request.request_id, pb.Error.INVALID, problem))
             return None
-        meter = RequestMeter(request)
+        meter = self._monitor.meter(request)
 
         def emit(output: pb.Output) -> None:
             meter.observe(output)

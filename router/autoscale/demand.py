@@ -6,14 +6,14 @@ averaged over a whole pool, and so outlives a worker that leaves or changes its 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cluster_api.proto.worker_pb2 import Hello, Load, Step
 
 SIGNALS = {"prefill": ("compute", "backlog"), "decode": ("streams", "memory", "inter_token")}
-_MAX_REFUSAL_FACTOR = 2.0
+_MAX_FACTOR = 2.0
 _STEP_WEIGHT = 0.1
 
 
@@ -22,6 +22,14 @@ class Targets(NamedTuple):
 
     first_token_seconds: float = 10.0
     inter_token_seconds: float = math.inf
+
+
+class Intake(NamedTuple):
+    """This router's requests: two counts since the last reading, and its queue now."""
+
+    num_arrived: int
+    num_refused: int
+    num_queued: int
 
 
 class Demand(NamedTuple):
@@ -66,10 +74,10 @@ class DemandMeter:
     def __init__(self, targets: Targets, window_seconds: float) -> None:
         self._targets, self._window_seconds = targets, window_seconds
         self.averages = {(role, name): 0.0 for role, names in SIGNALS.items() for name in names}
-        self._num_arrived = self._num_refused = 0.0
+        self._num_arrived = self._num_refused = self._queue_ratio = 0.0
 
     def update(
-        self, readings: Iterable[Reading], seconds: float, num_arrived: float, num_refused: float
+        self, readings: Sequence[Reading], seconds: float, intake: Intake
     ) -> dict[str, Demand]:
         """Takes in the last `seconds`, and empties each reading's tally."""
         sums: dict[tuple[str, str], float] = defaultdict(float)
@@ -80,11 +88,16 @@ class DemandMeter:
         kept = math.exp(-seconds / self._window_seconds)
         for key, average in self.averages.items():
             self.averages[key] = kept * average + (1 - kept) * sums[key]
-        self._num_arrived = kept * self._num_arrived + num_arrived
-        self._num_refused = kept * self._num_refused + num_refused
-        # Admission hides from the workers what it refuses.
+        loads = [reading.load for reading in readings if reading.hello.role == "decode"]
+        num_placed = sum(load.num_running + load.num_waiting for load in loads)
+        self._queue_ratio += (1 - kept) * (
+            min(intake.num_queued / max(num_placed, 1), _MAX_FACTOR) - self._queue_ratio
+        )
+        self._num_arrived = kept * self._num_arrived + intake.num_arrived
+        self._num_refused = kept * self._num_refused + intake.num_refused
+        # Workers see nothing of what the router refuses or holds back.
         admitted_share = 1 - self._num_refused / max(self._num_arrived, 1)
-        factor = 1 / max(admitted_share, 1 / _MAX_REFUSAL_FACTOR)
+        factor = min(_MAX_FACTOR, (1 + self._queue_ratio) / max(admitted_share, 1 / _MAX_FACTOR))
         return {
             role: max(Demand(factor * self.averages[role, name], name) for name in names)
             for role, names in SIGNALS.items()

@@ -8,7 +8,7 @@ from prometheus_client import Gauge
 from cluster_api.config import Config
 from cluster_api.proto.activity_pb2 import PoolSize
 from cluster_api.proto.worker_pb2 import Command, Report
-from router.autoscale.demand import SIGNALS, DemandMeter, Reading, StepTally, Targets
+from router.autoscale.demand import SIGNALS, DemandMeter, Intake, Reading, StepTally, Targets
 from router.autoscale.roles import Pool, RoleBalancer, pick_mover
 from router.autoscale.sizing import PoolSizer
 from router.fleet import Fleet, Worker
@@ -48,14 +48,14 @@ class Autoscaler:
     def on_leave(self, worker: Worker) -> None:
         self._steps.pop(worker.id, None)
 
-    def update(self, now: float, num_arrived: float, num_refused: float) -> None:
-        """Call about once a second, with the requests since the last call."""
+    def update(self, now: float, intake: Intake) -> None:
+        """Call about once a second."""
         seconds, self._updated_at = now - self._updated_at, now
         # A draining worker's streams are load that its pool still has to carry.
         workers = list(self._fleet.workers.values())
         ranks = Counter(map(_domain, workers))
         readings = [Reading(w.hello, w.load, self._steps[w.id], ranks[_domain(w)]) for w in workers]
-        demands = self._meter.update(readings, seconds, num_arrived, num_refused)
+        demands = self._meter.update(readings, seconds, intake)
         serving = self._fleet.serving()
         for size in self.sizes:
             size.ready = len({_domain(w) for w in serving if w.hello.role == size.role})

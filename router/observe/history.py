@@ -45,10 +45,10 @@ class History:
         cuts = list(self._marks)[first::_MARKS_PER_INTERVAL]
         return list(map(_between, cuts, cuts[1:]))
 
-    def last(self, num_marks: int) -> Interval:
-        if not self._marks:
-            return Interval()
-        return _between(self._marks[max(0, len(self._marks) - 1 - num_marks)], self._marks[-1])
+    def last(self, seconds: float) -> Interval:
+        """Up to the latest mark, of which there must be one."""
+        end = self._marks[-1]
+        return _between(next(mark for mark in self._marks if mark.at >= end.at - seconds), end)
 
 
 def _between(start: _Mark, end: _Mark) -> Interval:

@@ -9,13 +9,14 @@ from cluster_api.proto.activity_pb2 import RequestRecord
 from cluster_api.proto.worker_pb2 import PullResult
 from cluster_api.tracing import Span
 from router.observe import metrics
+from router.observer import LifeObserver, MoveReason
 
 _MAX_TEXT = 200
 _MAX_PLACEMENTS = 8
 _PREDICTIONS = {-1: "under", 0: "exact", 1: "over"}
 
 
-class RequestMeter:
+class RequestMeter(LifeObserver):
     def __init__(self, request: pb.GenerateRequest, totals: Counter[str]) -> None:
         """Sets the request's `traceparent`, so that workers' spans hang from the router's."""
         self._totals, self._span = totals, Span("route", request.traceparent)
@@ -51,14 +52,13 @@ class RequestMeter:
             self._on_end(output)
 
     def on_prefilled(self) -> None:
-        """A remote prefill has ended."""
         now = time.monotonic()
         metrics.PREFILL.add(now - self._placed_at)
         self._stage("remote prefill", self._placed_at, now)
         if not self.num_output_tokens:
             self.record.prefilled_seconds = now - self._arrived_at
 
-    def on_pull(self, result: PullResult) -> None:
+    def on_pull(self, worker_id: str, result: PullResult) -> None:
         if result.outcome == PullResult.PULLED:
             metrics.TRANSFER.add(result.seconds)
             self.record.transfer_seconds += result.seconds
@@ -66,8 +66,7 @@ class RequestMeter:
         self._totals["moved_bytes"] += result.moved_bytes
         metrics.MOVED_BYTES.inc(result.moved_bytes)
 
-    def on_move(self, reason: str) -> None:
-        """The request is about to be placed again. `reason` is one of a few fixed words."""
+    def on_move(self, reason: MoveReason) -> None:
         self._moved_because, self._waiting_since = reason, time.monotonic()
         self._totals["moves"] += 1
         self._span.event("moved", {"reason": reason, "output_tokens": self.num_output_tokens})

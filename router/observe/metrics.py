@@ -33,8 +33,11 @@ ERRORS = _counter(
     "baton_errors", "Requests that failed or were refused", "code", ERROR_CODES.values()
 )
 RUNNING = Gauge("baton_running_requests", "Requests that have arrived and not ended")
+QUEUED = Gauge("baton_queued_requests", "Requests that wait for a place")
 PLACEMENTS = _counter("baton_placements", "Plans carried out", "path", ("local", "disaggregated"))
-FAILOVERS = _counter("baton_failovers", "Requests placed again", "reason", ("worker_lost",))
+FAILOVERS = _counter(
+    "baton_failovers", "Requests placed again", "reason", ("worker_lost", "unhealthy", "drain")
+)
 CACHED_TOKENS = _counter(
     "baton_cached_tokens", "Prompt tokens that nobody computed", "source", ("local", "peer", "pool")
 )
@@ -42,7 +45,7 @@ MISSED_TOKENS = _counter(
     "baton_missed_tokens",
     "Prompt tokens that were computed",
     "reason",
-    ("new_tokens", "no_state", "pull_failed"),
+    ("new_tokens", "no_state", "evicted", "pull_failed", "pool_miss", "uncacheable"),
 )
 PREDICTIONS = _counter(
     "baton_reuse_predictions",
@@ -53,7 +56,12 @@ PREDICTIONS = _counter(
 OUTPUT_TOKENS = Counter("baton_output_tokens", "Tokens sent to clients, up to a second ago")
 MOVED_BYTES = Counter("baton_moved_bytes", "Snapshot bytes that workers pulled")
 WORKERS = Gauge("baton_workers", "Workers and data-parallel ranks", ["role", "state"])
-DEPARTURES = Counter("baton_worker_departures", "Streams to workers that ended")
+DEPARTURES = _counter(
+    "baton_worker_departures",
+    "Workers that left rotation",
+    "cause",
+    ("drained", "unhealthy", "lost"),
+)
 TARGETS = Gauge("baton_target_seconds", "The configured latency targets", ["stage"])
 ROLE_CHANGES = _counter(
     "baton_role_changes", "Workers that took a new role", "role", ("prefill", "decode")

@@ -1,7 +1,5 @@
 """The router's one source of what operators see. It also keeps the autoscaler's clock."""
 
-import asyncio
-import logging
 import time
 from collections import Counter, deque
 
@@ -9,14 +7,12 @@ from cluster_api.config import Config
 from cluster_api.proto.activity_pb2 import Activity, FleetEvent
 from cluster_api.proto.generation_pb2 import GenerateRequest
 from cluster_api.proto.worker_pb2 import Report
-from router.autoscale.demand import Targets
+from router.autoscale.demand import Intake, Targets
 from router.autoscale.scaler import Autoscaler
 from router.fleet import Fleet, Worker
 from router.observe import metrics
 from router.observe.history import History
 from router.observe.meter import RequestMeter
-
-logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1.0
 _NUM_REQUESTS = 100
@@ -24,12 +20,13 @@ _NUM_EVENTS = 20
 
 
 class Monitor:
-    def __init__(self, config: Config, fleet: Fleet) -> None:
-        targets = Targets(2.0, 0.05)
-        metrics.TARGETS.labels("first_token").set(targets.first_token_seconds)
-        metrics.TARGETS.labels("inter_token").set(targets.inter_token_seconds)
-        self._fleet, self._history = fleet, History()
-        self._scaler = Autoscaler(config, targets, fleet, time.monotonic())
+    def __init__(self, config: Config, fleet: Fleet, now: float) -> None:
+        targets = config.admission.model_dump(include=set(Targets._fields), exclude_none=True)
+        for name, seconds in targets.items():
+            metrics.TARGETS.labels(name.removesuffix("_seconds")).set(seconds)
+        self._model, self._fleet, self._history = config.model_name, fleet, History()
+        self._scaler = Autoscaler(config, Targets(**targets), fleet, now)
+        self._ticked_at = now
         self._meters: deque[RequestMeter] = deque(maxlen=_NUM_REQUESTS)
         self._events: deque[FleetEvent] = deque(maxlen=_NUM_EVENTS)
         self._roles: dict[str, str] = {}
@@ -45,23 +42,21 @@ class Monitor:
         for meter in self._meters:
             meter.record.output_tokens = meter.num_output_tokens
         return Activity(
+            model=self._model,
             taken_at=time.time(),
             pools=self._scaler.sizes,
             intervals=self._history.intervals(),
-            last_minute=self._history.last(round(60 / _TICK_SECONDS)),
+            last_minute=self._history.last(60),
             requests=[meter.record for meter in self._meters],
             events=self._events,
         )
 
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            try:
-                self.tick(time.monotonic())
-            except Exception:
-                logger.exception("could not update the pools' sizes")
-
-    def tick(self, now: float) -> None:
+    def tick(self, now: float, num_queued: int) -> None:
+        """Call often. It acts once a second."""
+        if now < self._ticked_at + _TICK_SECONDS:
+            return
+        self._ticked_at = now
+        metrics.QUEUED.set(num_queued)
         added = self._history.mark(time.time())
         metrics.OUTPUT_TOKENS.inc(added["output_tokens"])
         states = Counter((status.role, status.state) for status in self._fleet.statuses())
@@ -69,7 +64,7 @@ class Monitor:
         for labels in self._known_states:
             metrics.WORKERS.labels(*labels).set(states[labels])
         before = [size.wanted for size in self._scaler.sizes]
-        self._scaler.update(now, added["arrived"], added["refused"])
+        self._scaler.update(now, Intake(added["arrived"], added["refused"], num_queued))
         for num_before, size in zip(before, self._scaler.sizes, strict=True):
             if size.wanted != num_before:
                 self._note(f"the {size.role} pool wants {size.wanted}, not {num_before}")
@@ -86,8 +81,9 @@ class Monitor:
 
     def on_leave(self, worker: Worker) -> None:
         self._roles.pop(worker.id, None)
-        metrics.DEPARTURES.inc()
-        self._note(f"{worker.id} left")
+        cause = "unhealthy" if worker.fault else "drained" if worker.is_draining else "lost"
+        metrics.DEPARTURES.labels(cause).inc()
+        self._note(f"{worker.id} left: {worker.fault or cause}")
 
     def _note(self, text: str) -> None:
         self._events.appendleft(FleetEvent(happened_at=time.time(), text=text))

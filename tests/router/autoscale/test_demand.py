@@ -1,13 +1,13 @@
 import pytest
 
 from cluster_api.proto.worker_pb2 import Hello, Load, Step
-from router.autoscale.demand import DemandMeter, Reading, StepTally, Targets
+from router.autoscale.demand import DemandMeter, Intake, Reading, StepTally, Targets
 
 TARGETS = Targets(first_token_seconds=2, inter_token_seconds=0.05)
 PREFILL, DECODE = Hello(role="prefill", max_running=32), Hello(role="decode", max_running=100)
 
 
-def settled(hello, load, steps=(), earlier=(), num_ranks=1, num_refused=0):
+def settled(hello, load, steps=(), earlier=(), num_ranks=1, num_refused=0, num_queued=0):
     """The demand after two minutes in which every second is the same."""
     meter, tallies = DemandMeter(TARGETS, 10), [StepTally() for _ in range(num_ranks)]
     for each_second in [earlier, *[steps] * 120]:
@@ -15,7 +15,7 @@ def settled(hello, load, steps=(), earlier=(), num_ranks=1, num_refused=0):
             for step in each_second:
                 tally.add(step, TARGETS.inter_token_seconds)
         readings = [Reading(hello, load, tally, num_ranks) for tally in tallies]
-        demand = meter.update(readings, 1, 10, num_refused)[hello.role]
+        demand = meter.update(readings, 1, Intake(10, num_refused, num_queued))[hello.role]
     return round(demand.num_workers, 2), demand.signal
 
 
@@ -66,3 +66,8 @@ def test_a_data_parallel_group_counts_as_one_worker():
 @pytest.mark.parametrize(("num_refused", "expected"), [(2, 1.0), (10, 1.6)])
 def test_refused_requests_count_up_to_double(num_refused, expected):
     assert settled(DECODE, Load(num_running=80), num_refused=num_refused)[0] == expected
+
+
+@pytest.mark.parametrize(("num_queued", "expected"), [(20, 1.0), (1000, 1.6)])
+def test_queued_requests_count_up_to_double(num_queued, expected):
+    assert settled(DECODE, Load(num_running=80), num_queued=num_queued)[0] == expected
