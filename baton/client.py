@@ -41,6 +41,9 @@ class GatewayClient:
     def cluster(self) -> dict[str, Any]:
         return self._get_object("/v1/cluster")
 
+    def activity(self) -> dict[str, Any]:
+        return self._get_object("/v1/activity")
+
     def model(self) -> dict[str, Any]:
         return dict(self._get_object("/v1/models")["data"][0])
 

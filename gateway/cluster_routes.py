@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 
 from gateway.admin_routes import admin_routes
 from gateway.auth import ANY_KEY
+from gateway.dashboard.routes import dashboard_routes
 from gateway.errors import error_response
 from gateway.relay import Relay
 
@@ -36,6 +37,7 @@ def cluster_routes(relay: Relay) -> APIRouter:
             return error_response(503, "no decode worker is ready")
         return Response()
 
+    routes.include_router(dashboard_routes(relay, _as_json))
     return routes
 
 

@@ -1,16 +1,23 @@
 """`baton status`."""
 
 import json
-from typing import Any
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.filesize import decimal
-from rich.table import Table
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.text import Text
 
 from baton import options
 from baton.client import GatewayClient
+from baton.status_view import activity_view, workers_table
+from cluster_api.errors import UserError
+from cluster_api.logs import printable
+
+_NUM_PIPED_REQUESTS = 10
 
 
 def register(app: typer.Typer) -> None:
@@ -21,9 +28,20 @@ def status(
     url: options.Url = options.DEFAULT_URL,
     api_key: options.ApiKey = None,
     as_json: options.AsJson = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Follow latency, reuse and requests until Ctrl-C.")
+    ] = False,
+    interval: Annotated[
+        float, typer.Option(min=0.1, max=3600, help="Seconds between updates of --watch.")
+    ] = 1.0,
 ) -> None:
     """Show a running cluster's workers. Fails unless one can decode."""
-    cluster = GatewayClient(url, api_key, timeout_seconds=10).cluster()
+    client = GatewayClient(url, api_key, timeout_seconds=10)
+    cluster = client.cluster()
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _show(_follow(client, interval), as_json)
+        return
     if as_json:
         print(json.dumps(cluster))
     else:
@@ -32,13 +50,35 @@ def status(
         raise typer.Exit(1)
 
 
-def workers_table(workers: list[dict[str, Any]]) -> Table:
-    table = Table("worker", "role", "state", "running", "used", "parked", "leased", box=None)
-    table.columns[0].no_wrap = True
-    for worker in workers:
-        sizes = [decimal(worker[f"{use}_bytes"]) for use in ("used", "parked", "leased")]
-        state = " ".join(filter(None, [worker["state"], worker["detail"]]))
-        table.add_row(
-            *map(Text, [worker["id"], worker["role"], state, str(worker["running"]), *sizes])
-        )
-    return table
+def _follow(client: GatewayClient, seconds: float) -> Iterator[dict[str, Any]]:
+    """Outlasts a restart of the cluster. A tenant's key still gets the workers."""
+    while True:
+        try:
+            frame = client.activity()
+        except UserError as error:
+            frame = {"error": str(error)}
+            with suppress(UserError):
+                frame["workers"] = client.cluster()["workers"]
+        yield frame
+        time.sleep(seconds)
+
+
+def _show(frames: Iterator[dict[str, Any]], as_json: bool) -> None:
+    console = Console()
+    if as_json:
+        for frame in frames:
+            print(json.dumps(frame), flush=True)
+    elif console.is_terminal:
+        with Live(console=console, screen=True, auto_refresh=False) as live:
+            for frame in frames:
+                live.update(_render(frame, console.height), refresh=True)
+    else:
+        for frame in frames:
+            console.print(_render(frame, _NUM_PIPED_REQUESTS), "")
+
+
+def _render(frame: dict[str, Any], num_requests: int) -> RenderableType:
+    if "error" in frame:
+        problem = Text(printable(frame["error"]), "red")
+        return Group(problem, workers_table(frame["workers"])) if "workers" in frame else problem
+    return activity_view({**frame, "requests": frame["requests"][:num_requests]})

@@ -1,0 +1,79 @@
+"""The page's files are open to all. What it shows names tenants, and needs the admin key."""
+
+import asyncio
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import urlsplit
+
+import grpc
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from cluster_api.proto.activity_pb2 import GetActivityRequest
+from gateway.auth import ADMIN_KEY, ANY_KEY
+from gateway.errors import ApiError
+from gateway.relay import Relay
+
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_HEADERS = {
+    # With Trusted Types, the browser itself refuses to parse any string as markup.
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+def dashboard_routes(relay: Relay, describe: Callable[[Message], dict[str, Any]]) -> APIRouter:
+    """`describe` gives a worker as `/v1/cluster` lists it."""
+    routes = APIRouter()
+    assets = {
+        file.name: (file.read_bytes(), _TYPES[suffix])
+        for file in files("gateway.dashboard").iterdir()
+        if (suffix := PurePath(file.name).suffix) in _TYPES
+    }
+
+    @routes.get("/dashboard")
+    async def page() -> Response:
+        return await asset("index.html")
+
+    @routes.get("/dashboard/{name}")
+    async def asset(name: str) -> Response:
+        if name not in assets:
+            raise ApiError(404, "the dashboard has no such file")
+        content, media_type = assets[name]
+        return Response(content, headers=_HEADERS, media_type=media_type)
+
+    @routes.get("/v1/activity", dependencies=[ADMIN_KEY])
+    async def activity() -> Response:
+        try:
+            cluster, seen = await asyncio.gather(
+                relay.get_cluster(), relay.stub.GetActivity(GetActivityRequest(), timeout=2)
+            )
+        except grpc.aio.AioRpcError:
+            raise ApiError(503, "no router answers") from None
+        body = MessageToDict(
+            seen, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
+        body["workers"] = [describe(worker) for worker in cluster.workers]
+        return JSONResponse(body, headers={"cache-control": "no-store"})
+
+    @routes.get("/v1/targets", dependencies=[ANY_KEY])
+    async def targets(request: Request) -> Response:
+        """For Prometheus's `http_sd_configs`, which keeps its last list while this fails."""
+        try:
+            cluster = await relay.get_cluster()
+        except grpc.aio.AioRpcError:
+            raise ApiError(503, "no router answers") from None
+        own = {"targets": [request.url.netloc], "labels": {"__scheme__": request.url.scheme}}
+        others = {"targets": [urlsplit(url).netloc for url in cluster.metrics_urls]}
+        return JSONResponse([own, others])
+
+    return routes
