@@ -122,15 +122,6 @@ groups:
         annotations:
           summary: "Leases on {{ $labels.instance }} keep expiring without a release."
           runbook: docs/runbook.md#batonleasesexpiring
-      - alert: BatonMemoryQuarantined
-        expr: |
-          baton_worker_cache_bytes{use="quarantined"}
-            / ignoring (use) baton_worker_cache_bytes{use="capacity"} > 0.05
-        for: 15m
-        labels: {severity: warning}
-        annotations:
-          summary: "{{ $labels.instance }} holds {{ $value | humanizePercentage }} of its cache aside."
-          runbook: docs/runbook.md#batonmemoryquarantined
       - alert: BatonStoreDown
         expr: count by (namespace) (baton_worker_pool_up == 0)
         for: 5m

@@ -206,21 +206,6 @@ tests:
               runbook: docs/runbook.md#batonleasesexpiring
   - interval: 1m
     input_series:
-      - {series: 'baton_worker_cache_bytes{instance="bad",use="quarantined"}', values: 10x20}
-      - {series: 'baton_worker_cache_bytes{instance="bad",use="capacity"}', values: 100x20}
-      - {series: 'baton_worker_cache_bytes{instance="good",use="quarantined"}', values: 10x5 0x15}
-      - {series: 'baton_worker_cache_bytes{instance="good",use="capacity"}', values: 100x20}
-    alert_rule_test:
-      - {alertname: BatonMemoryQuarantined, eval_time: 14m, exp_alerts: []}
-      - alertname: BatonMemoryQuarantined
-        eval_time: 18m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: bad}
-            exp_annotations:
-              summary: "bad holds 10% of its cache aside."
-              runbook: docs/runbook.md#batonmemoryquarantined
-  - interval: 1m
-    input_series:
       - {series: 'baton_worker_pool_up{namespace="bad",instance="a"}', values: 0x9}
       - {series: 'baton_worker_pool_up{namespace="bad",instance="b"}', values: 0x9}
       - {series: 'baton_worker_pool_up{namespace="good",instance="c"}', values: 0 0 1x7}
