@@ -78,6 +78,8 @@ class RouterService(AdminCalls):
         self, request: router_pb2.GetClusterRequest, context: Any
     ) -> router_pb2.Cluster:
         workers = self._fleet.statuses()
+        for status in workers:
+            status.costs.update(self._dispatcher.survey.costs(status.id))
         silent = set(self._links.addresses) - {worker.address for worker in workers}
         workers += [
             router_pb2.WorkerStatus(id=address, address=address, state="connecting")

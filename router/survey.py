@@ -32,6 +32,22 @@ class Survey:
         ledgers = map(self.ledgers.get, self._fleet.serving())
         return [ledger.view for ledger in ledgers if ledger]
 
+    def costs(self, worker_id: str) -> dict[str, float]:
+        """What it has learnt of a worker, under the names that the simulator reads."""
+        worker = self._fleet.workers.get(worker_id)
+        if worker is None or worker not in self.ledgers:
+            return {}
+        view = self.ledgers[worker].view
+        sizes = "row_bytes", "state_bytes", "num_ranks", "max_running", "step_tokens"
+        return {
+            **{f"{name}_seconds": s * view.slowdown for name, s in view.speed._asdict().items()},
+            "pull_seconds": view.peer.pull,
+            "pull_byte_seconds": view.peer.byte,
+            "pool_seconds": view.pool.pull,
+            "pool_byte_seconds": view.pool.byte,
+            **{name: getattr(view, name) for name in sizes},
+        }
+
     def on_report(self, worker: Worker, report: Report, now: float) -> Ledger:
         ledger = self.ledgers.get(worker)
         if ledger is None:

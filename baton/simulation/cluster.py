@@ -161,7 +161,7 @@ class _Life:
     def _finish(self) -> None:
         cluster, outcome = self._cluster, self.outcome
         outcome.ended_at = self._clock.now + cluster.setup.hardware.frontend_seconds
-        if cluster.pool.capacity_bytes:
+        if cluster.pool.capacity_bytes and cluster.setup.policy is Policy.BATON:
             self._write_to_pool()
         self.ticket.request.output_token_ids.extend([0] * outcome.num_output_tokens)
         cluster.router.finish(self.ticket)

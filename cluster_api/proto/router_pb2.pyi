@@ -195,6 +195,26 @@ class WorkerStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class CostsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
@@ -210,6 +230,7 @@ class WorkerStatus(_message.Message):
     PARKED_BYTES_FIELD_NUMBER: _builtins.int
     QUARANTINED_BYTES_FIELD_NUMBER: _builtins.int
     TRAITS_FIELD_NUMBER: _builtins.int
+    COSTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     state: _builtins.str
@@ -228,6 +249,10 @@ class WorkerStatus(_message.Message):
     quarantined_bytes: _builtins.int
     @_builtins.property
     def traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def costs(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The speeds that this router has measured, and the sizes that it prices with."""
+
     def __init__(
         self,
         *,
@@ -246,10 +271,11 @@ class WorkerStatus(_message.Message):
         parked_bytes: _builtins.int = ...,
         quarantined_bytes: _builtins.int = ...,
         traits: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        costs: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "capacity_bytes", b"capacity_bytes", "detail", b"detail", "id", b"id", "leased_bytes", b"leased_bytes", "max_tokens", b"max_tokens", "parked_bytes", b"parked_bytes", "pid", b"pid", "quarantined_bytes", b"quarantined_bytes", "role", b"role", "running", b"running", "state", b"state", "traits", b"traits", "used_bytes", b"used_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "capacity_bytes", b"capacity_bytes", "costs", b"costs", "detail", b"detail", "id", b"id", "leased_bytes", b"leased_bytes", "max_tokens", b"max_tokens", "parked_bytes", b"parked_bytes", "pid", b"pid", "quarantined_bytes", b"quarantined_bytes", "role", b"role", "running", b"running", "state", b"state", "traits", b"traits", "used_bytes", b"used_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,79 @@
+"""`baton plan`."""
+
+import io
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from baton import options
+from baton.simulation import options as shared
+from cluster_api.errors import UserError
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(plan)
+
+
+def plan(
+    trace: shared.Trace = "synthetic",
+    attainment: Annotated[
+        float, shared.number("The share of requests that must meet both targets.", 0, 1, True)
+    ] = 0.9,
+    max_workers: Annotated[
+        int, shared.number("The largest cluster to try.", 1, shared.MAX_WORKERS)
+    ] = 256,
+    plot: Annotated[Path, typer.Option(help="A .png, .svg or .pdf.")] = Path("baton-plan.png"),
+    sessions: shared.Sessions = None,
+    turns: shared.Turns = None,
+    scale: shared.Scale = 1.0,
+    time_scale: shared.TimeScale = 1.0,
+    max_think_seconds: shared.MaxThink = 10.0,
+    ramp_seconds: shared.Ramp = 60.0,
+    concurrency: shared.Concurrency = None,
+    block_tokens: shared.BlockTokens = 512,
+    first_token_target: shared.FirstTokenTarget = 2.0,
+    inter_token_target: shared.InterTokenTarget = 0.1,
+    hardware_file: shared.HardwareFile = None,
+    url: shared.MeasuredUrl = None,
+    api_key: options.ApiKey = None,
+    config_file: options.ConfigFile = None,
+    settings: options.Settings = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Find the prefill workers, decode workers and pool that traffic needs, by simulation."""
+    from baton.bench.workload import scale_time
+    from baton.simulation.planner import Planner
+    from baton.simulation.plots import plot_advice
+    from baton.simulation.report import advice_as_dict, advice_in_words, summary_table
+    from baton.simulation.results import Targets
+    from baton.simulation.scenario import Scenario, choose_hardware, fit_clients, read_sessions
+
+    file_format = plot.suffix[1:].lower()
+    if file_format not in ("png", "svg", "pdf") or not plot.parent.is_dir():
+        raise UserError(f"--plot takes a .png, .svg or .pdf in a folder that exists, not {plot}")
+    hardware = choose_hardware(hardware_file, url, api_key)
+    loaded = read_sessions(trace, scale, sessions, turns, block_tokens)
+    timed = scale_time(loaded, time_scale, max_think_seconds)
+    clients = fit_clients(timed, sessions, ramp_seconds, hardware)
+    targets = Targets(first_token_target, inter_token_target)
+    config = options.read_config(config_file, settings, {})
+    scenario = Scenario(clients, hardware, targets, config, concurrency)
+    # Two workers for each open session leave nothing to wait for.
+    most = min(max_workers, 2 * min(len(clients), concurrency or len(clients)))
+    advice, picture = Planner(scenario.run_in_view, attainment).advise(most), io.BytesIO()
+    if as_json:
+        print(json.dumps({**scenario.describe(), **advice_as_dict(advice), "plot": str(plot)}))
+    else:
+        print(advice_in_words(advice, attainment))
+        if shapes := [shape for shape in (advice.disaggregated, advice.colocated) if shape]:
+            Console().print(summary_table({str(shape): advice.trials[shape] for shape in shapes}))
+        print(f"Plot: {plot}")
+    plot_advice(advice, attainment, picture, file_format)
+    try:
+        plot.write_bytes(picture.getvalue())
+    except OSError as error:
+        raise UserError(f"cannot write {plot}: {error.strerror}") from None
+    raise typer.Exit(0 if advice.best else 1)

@@ -1,0 +1,106 @@
+"""Traffic, hardware and targets: everything about a simulation but the cluster's shape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from baton.bench import workload
+from baton.bench.traces import SYNTHETIC, load_sessions
+from baton.bench.workload import Session
+from baton.client import GatewayClient
+from baton.simulation.cluster import Setup, SimulatedCluster
+from baton.simulation.hardware import Hardware, measured_hardware, read_hardware
+from baton.simulation.policies import Policy
+from baton.simulation.replay import Client, make_clients, replay
+from baton.simulation.results import Summary, Targets, summarise
+from cluster_api.config import Config
+from cluster_api.errors import UserError
+
+_SYNTHETIC_SESSIONS = 32
+
+
+@dataclass(frozen=True)
+class Shape:
+    num_prefill: int
+    num_decode: int
+    pool_bytes: int = 0
+
+    @property
+    def num_workers(self) -> int:
+        return self.num_prefill + self.num_decode
+
+    def __str__(self) -> str:
+        if self.num_prefill:
+            return f"{self.num_prefill} prefill + {self.num_decode} decode"
+        return f"{self.num_decode} colocated"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    clients: Sequence[Client]
+    hardware: Hardware
+    targets: Targets
+    config: Config
+    concurrency: int | None = None
+
+    @property
+    def num_requests(self) -> int:
+        return sum(len(client.session.turns) for client in self.clients)
+
+    def describe(self) -> dict[str, object]:
+        return {
+            "simulated": True,
+            "num_sessions": len(self.clients),
+            "targets": self.targets._asdict(),
+            "hardware": self.hardware.model_dump(),
+        }
+
+    def run(
+        self,
+        shape: Shape,
+        policy: Policy = Policy.BATON,
+        on_request: Callable[[], None] = lambda: None,
+    ) -> Summary:
+        sizes = shape.num_prefill, shape.num_decode, shape.pool_bytes
+        cluster = SimulatedCluster(Setup(*sizes, policy, self.hardware, self.config))
+        return summarise(replay(cluster, self.clients, self.concurrency, on_request), self.targets)
+
+    def run_in_view(self, shape: Shape, policy: Policy = Policy.BATON) -> Summary:
+        """With a progress bar, if standard error is a terminal."""
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+            task = bar.add_task(f"{shape}, {policy}", total=self.num_requests)
+            return self.run(shape, policy, lambda: bar.advance(task))
+
+
+def choose_hardware(path: Path | None, url: str | None, api_key: str | None) -> Hardware:
+    if path and url:
+        raise UserError("give --hardware or --url, not both")
+    if url:
+        return measured_hardware(GatewayClient(url, api_key, 10).cluster()["workers"])
+    return read_hardware(path) if path else Hardware()
+
+
+def read_sessions(
+    trace: str, scale: float, count: int | None, num_turns: int | None, block_tokens: int
+) -> list[Session]:
+    count = count or (_SYNTHETIC_SESSIONS if trace == SYNTHETIC else None)
+    return workload.limit(load_sessions(trace, scale, count, block_tokens), num_turns)
+
+
+def fit_clients(
+    sessions: Sequence[Session], count: int | None, ramp_seconds: float, hardware: Hardware
+) -> list[Client]:
+    """A session ends before the first turn that outgrows the workers' context."""
+    context = min(hardware.prefill.context_tokens, hardware.decode.context_tokens)
+    fitting = workload.limit(sessions, max_tokens=context)
+    if not fitting:
+        raise UserError(f"no request fits a context of {context} tokens; --scale shortens them")
+    if num_cut := sum(len(s.turns) for s in sessions) - sum(len(s.turns) for s in fitting):
+        Console(stderr=True).print(f"Left out {num_cut} turns: the context is {context} tokens.")
+    has_start_times = any(session.start_seconds for session in fitting)
+    count = count if count and count > len(sessions) else len(fitting)
+    return make_clients(fitting, count, 0.0 if has_start_times else ramp_seconds)
