@@ -2,7 +2,7 @@ BIN := .venv/bin
 # `make run ARGS="--decode 2"`, `make test ARGS="-k parity"`.
 ARGS ?=
 
-.PHONY: run setup test test-logic lint proto constraints
+.PHONY: run setup test test-logic lint proto constraints docs
 
 run: setup
 	@exec $(BIN)/baton up $(ARGS)
@@ -28,3 +28,6 @@ proto: setup
 
 constraints: setup
 	scripts/setup --pin
+
+docs: setup
+	$(BIN)/python scripts/settings_table.py
