@@ -1,19 +1,46 @@
-"""What the HTTP layer and the engine client share about one request, past vLLM's handlers."""
+"""What the layers of the gateway share about one request, past vLLM's handlers."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
-from cluster_api.proto.generation_pb2 import ROUTE_AUTO, Error, Placement, Reuse, Route
+from cluster_api.access import Caller
+from cluster_api.proto.generation_pb2 import ROUTE_AUTO, Placement, Reuse, Route
+from gateway.errors import ApiError
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """What the K3 encoder knows of a prompt, and its tokens do not say."""
+
+    num_system_tokens: int
+    """Of the tools and the leading system messages."""
+    num_tail_tokens: int
+    """After the history: this turn's notices and the assistant's opener."""
+    is_thinking: bool
+    """Whether the answer starts as reasoning."""
 
 
 @dataclass
 class RequestContext:
+    caller: Caller = field(default_factory=Caller)
     route: "Route.ValueType" = ROUTE_AUTO
-    checkpoints: list[int] = field(default_factory=list)
+    ignored: set[str] = field(default_factory=set)
+    """What the client sent that has no effect. It is told in a header."""
+    num_inline_tools: int = 0
+    """The last of the request's tools, which its system messages declare in place."""
+    response_format: dict[str, Any] | None = None
+    """For the prompt, where vLLM's request would give it to the grammar alone."""
+    chat_prompt: ChatPrompt | None = None
+    has_markup_grammar: bool = False
+    """Whether a grammar writes K3's markers. It may spell them out of ordinary tokens."""
+
+    engine_ids: list[str] = field(default_factory=list)
     placement: Placement | None = None
     reuse: Reuse | None = None
-    error: Error | None = None
-    """Why the cluster failed the request, which decides the HTTP status."""
+    has_answered: bool = False
+    failure: ApiError | None = None
+    """Why generation failed, which vLLM's handlers would flatten to a 500."""
 
 
 CURRENT: ContextVar[RequestContext] = ContextVar("baton_request")

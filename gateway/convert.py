@@ -1,7 +1,10 @@
 """Between vLLM's engine messages and the router's."""
 
+from array import array
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import replace
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -12,15 +15,14 @@ from vllm.v1.metrics.stats import PrefillStats
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 from vllm.v1.serial_utils import MsgpackEncoder
 
-from cluster_api.keys import pack_tokens
 from cluster_api.proto import generation_pb2 as pb
-from gateway.context import RequestContext
+from cluster_api.tracing import TRACEPARENT
+from gateway.context import ChatPrompt, RequestContext
 
 _FINISHES = {
     pb.FINISH_NONE: None,
     pb.FINISH_STOP: FinishReason.STOP,
     pb.FINISH_LENGTH: FinishReason.LENGTH,
-    pb.FINISH_CANCELLED: FinishReason.ABORT,
     pb.FINISH_ERROR: FinishReason.ERROR,
     pb.FINISH_REPETITION: FinishReason.REPETITION,
 }
@@ -29,22 +31,38 @@ _ENCODER = MsgpackEncoder()
 
 def to_generate_request(given: EngineCoreRequest, context: RequestContext) -> pb.GenerateRequest:
     params, rest = given.sampling_params, copy(given)
-    rest.prompt_token_ids = None
-    return pb.GenerateRequest(
+    request = pb.GenerateRequest(
         request_id=given.request_id,
-        packed_token_ids=pack_tokens(given.prompt_token_ids),
+        packed_token_ids=array("I", given.prompt_token_ids).tobytes(),
         sampling=pb.Sampling(
             max_tokens=params.max_tokens, seed=params.seed, prompt_logprobs=params.prompt_logprobs
         ),
         cache_salt=given.cache_salt or "",
         route=context.route,
-        checkpoints=context.checkpoints,
-        engine_request=[bytes(frame) for frame in _ENCODER.encode(rest)],
-        media=[
-            pb.Media(offset=feature.mm_position.offset, digest=feature.identifier)
-            for feature in given.mm_features or ()
-        ],
+        traceparent=TRACEPARENT.get(),
+        checkpoints=_checkpoints(context.chat_prompt, len(given.prompt_token_ids)),
     )
+    context.caller.stamp(request, given.priority)
+    rest.prompt_token_ids, rest.cache_salt = None, request.cache_salt or None
+    if given.mm_features:
+        rest.mm_features = [_salted(feature, request.cache_salt) for feature in given.mm_features]
+        for feature in rest.mm_features:
+            request.media.add(offset=feature.mm_position.offset, digest=feature.identifier)
+    request.engine_request.extend(bytes(frame) for frame in _ENCODER.encode(rest))
+    return request
+
+
+def _checkpoints(prompt: ChatPrompt | None, num_tokens: int) -> list[int]:
+    if prompt is None:
+        return []
+    positions = {prompt.num_system_tokens, num_tokens - prompt.num_tail_tokens}
+    return sorted(position for position in positions if 0 < position < num_tokens)
+
+
+def _salted(feature: Any, salt: str) -> Any:
+    """A worker keeps an image's embedding under its digest, and that is a cache like any other."""
+    digest = sha256(f"{feature.identifier}\0{salt}".encode()).hexdigest()
+    return replace(feature, identifier=digest, mm_hash=digest)
 
 
 def to_engine_output(output: pb.Output, num_prompt_tokens: int) -> EngineCoreOutput:
@@ -62,8 +80,7 @@ def to_engine_output(output: pb.Output, num_prompt_tokens: int) -> EngineCoreOut
     if output.HasField("stop_token_id"):
         result.stop_reason = output.stop_token_id
     if output.finish == pb.FINISH_ERROR:
-        code = "validation_error" if output.error.code == pb.Error.INVALID else "cluster_error"
-        result.error = RequestError(code, output.error.message)
+        result.error = RequestError("cluster_error", output.error.message)
     return result
 
 

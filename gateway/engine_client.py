@@ -1,21 +1,28 @@
-"""vLLM's `AsyncLLM`, with the router where its engine would be."""
+"""The router, where `AsyncLLM` expects its engine."""
 
-import asyncio
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
-from unittest.mock import patch
 
-from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.core_client import EngineCoreClient
 
 from cluster_api.config import Config
-from cluster_api.proto.generation_pb2 import FINISH_ERROR, Output
+from cluster_api.errors import error_output
+from cluster_api.proto import generation_pb2 as pb
 from gateway.context import CURRENT, RequestContext
 from gateway.convert import to_engine_output, to_generate_request
+from gateway.errors import ApiError
+from gateway.pacing import Pacer
 from gateway.relay import Relay
+
+_ENDINGS = (pb.FINISH_NONE, pb.FINISH_STOP, pb.FINISH_LENGTH, pb.FINISH_REPETITION)
+
+
+@dataclass(slots=True)
+class _Stream:
+    context: RequestContext
+    num_prompt_tokens: int
+    has_tokens: bool = False
 
 
 class RouterClient:
@@ -25,48 +32,53 @@ class RouterClient:
         self.relay = Relay(config, self._on_outputs)
         self.resources = SimpleNamespace(engine_dead=False, stop_requested=False)
         self.engine_ranks_managed = [0]
-        self._outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
-        self._requests: dict[str, tuple[RequestContext, int]] = {}
+        self._pacer = Pacer(config.gateway.events_per_second)
+        self._streams: dict[str, _Stream] = {}
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
         return ("generate",)
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
         context = CURRENT.get()
+        context.engine_ids.append(request.request_id)
         message = to_generate_request(request, context)
-        self._requests[request.request_id] = context, len(request.prompt_token_ids)
+        self._streams[request.request_id] = _Stream(context, len(request.prompt_token_ids))
         self.relay.submit(message)
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
-            self._requests.pop(request_id, None)
+            self._streams.pop(request_id, None)
             self.relay.cancel(request_id)
 
     async def get_output_async(self) -> EngineCoreOutputs:
-        return await self._outputs.get()
+        converted = []
+        for output in await self._pacer.take():
+            if (stream := self._streams.get(output.request_id)) is None:
+                continue
+            if output.finish:
+                del self._streams[output.request_id]
+            if output.finish not in _ENDINGS:
+                if output.finish != pb.FINISH_ERROR:  # this gateway's own cancels get no answer
+                    problem = "the cluster cancelled the request"
+                    output = error_output(output.request_id, pb.Error.UNAVAILABLE, problem)
+                stream.context.failure = ApiError.of_cluster(output.error)
+            stream.context.has_answered = True
+            converted.append(to_engine_output(output, stream.num_prompt_tokens))
+        return EngineCoreOutputs(outputs=converted)
 
     def shutdown(self, timeout: float | None = None) -> None:
         self.relay.close()
 
-    def _on_outputs(self, outputs: Sequence[Output]) -> None:
-        converted = []
+    def _on_outputs(self, outputs: Sequence[pb.Output]) -> None:
         for output in outputs:
-            context, num_prompt_tokens = self._requests[output.request_id]
-            if output.HasField("placement"):
-                context.placement = output.placement
-            if output.HasField("reuse"):
-                context.reuse = output.reuse
-            if output.finish == FINISH_ERROR:
-                context.error = output.error
-            if output.finish:
-                del self._requests[output.request_id]
+            request_id = output.request_id
+            if (stream := self._streams.get(request_id)) is None:
+                continue
+            is_first = not stream.has_tokens
+            if is_first and output.HasField("placement"):
+                stream.context.placement = output.placement
+            if is_first and output.HasField("reuse"):
+                stream.context.reuse = output.reuse
             if output.token_ids or output.finish:
-                converted.append(to_engine_output(output, num_prompt_tokens))
-        if converted:
-            self._outputs.put_nowait(EngineCoreOutputs(outputs=converted))
-
-
-def build_async_llm(vllm_config: VllmConfig, client: RouterClient) -> Any:
-    # AsyncLLM takes no client: it calls this factory, which would start an engine.
-    with patch.object(EngineCoreClient, "make_async_mp_client", return_value=client):
-        return AsyncLLM(vllm_config, None, log_stats=False, log_requests=False)
+                stream.has_tokens = True
+                self._pacer.put(request_id, output, is_first or bool(output.finish))

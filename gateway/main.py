@@ -1,75 +1,80 @@
-"""The gateway's process: vLLM's own app, less the routes that reach into an engine."""
+"""The gateway's processes. They are forked after vLLM's import, and so share its memory."""
 
+import asyncio
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
 from collections.abc import Sequence
+from multiprocessing.connection import wait
 from typing import Any
 
-import uvicorn
-from vllm.config import DeviceConfig, VllmConfig
-from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.common.cli_args import make_arg_parser
-from vllm.entrypoints.launchers.api_server.app_state import init_app_state
-from vllm.entrypoints.launchers.app import build_app
-from vllm.utils.argparse_utils import FlexibleArgumentParser
+import prometheus_client.values
+import uvloop
 
+from cluster_api.channels import check_certificate
 from cluster_api.config import Config
 from cluster_api.errors import UserError
-from gateway.auth import guard_app
-from gateway.cluster_routes import cluster_routes
-from gateway.engine_client import RouterClient, build_async_llm
-from gateway.middleware import PlacementMiddleware
 
-ALLOWED_PATHS = {
-    "/health",
-    "/metrics",
-    "/tokenize",
-    "/detokenize",
-    "/v1/models",
-    "/v1/completions",
-    "/v1/chat/completions",
-}
-_DEFAULT_FLAGS = (
-    "--enable-prompt-tokens-details",
-    "--disable-fastapi-docs",
-    "--disable-log-stats",
-    "--mm-processor-cache-gb=0",  # it assumes that one engine receives every request
-)
+logger = logging.getLogger(__name__)
+
+_FORK = multiprocessing.get_context("fork")
 
 
-async def run_gateway(config: Config, flags: Sequence[str]) -> None:
-    parser = make_arg_parser(FlexibleArgumentParser(add_help=False))
-    name = f"--served-model-name={config.model_name}"
-    args, unknown = parser.parse_known_args([*_DEFAULT_FLAGS, name, *flags])
-    if unknown:
-        raise UserError(f"vLLM's frontend does not take {' '.join(unknown)}")
-    vllm_config = _frontend_config(args)
-    client = RouterClient(config)
-    engine = build_async_llm(vllm_config, client)
-    app = build_app(args, ("generate",), vllm_config.model_config)
-    await init_app_state(engine, app.state, args, ("generate",))
-    app.router.routes[:] = [r for r in app.router.routes if getattr(r, "path", "") in ALLOWED_PATHS]
-    guard_app(app, config)
-    app.include_router(cluster_routes(client.relay))
-    settings = uvicorn.Config(
-        PlacementMiddleware(app),
-        host=config.host,
-        port=config.port,
-        access_log=False,
-        log_level="warning",
-        timeout_keep_alive=75,
-        timeout_graceful_shutdown=2,
-    )
-    await uvicorn.Server(settings).serve()
+def serve_gateway(config: Config, flags: Sequence[str]) -> None:
+    if config.security.tls.http:
+        check_certificate(config.security.tls)
+    if config.gateway.processes == 1:
+        from gateway.frontend import parse_flags
+        from gateway.server import serve
+
+        uvloop.run(serve(config, parse_flags(config, flags)))
+        return
+    with tempfile.TemporaryDirectory(prefix="baton-metrics-") as folder:
+        # Before any metric exists, so that each process's /metrics counts for all of them.
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        prometheus_client.values.ValueClass = prometheus_client.values.get_value_class()  # type: ignore[no-untyped-call]
+        _keep_processes(config, flags)
 
 
-def _frontend_config(args: Any) -> VllmConfig:
-    """The model's description alone: no device, weights or cache."""
-    engine_args = AsyncEngineArgs.from_cli_args(args)
-    model_config = engine_args.create_model_config()
-    model_config.quantization = None  # vLLM would check it against this machine's device
-    structured = engine_args.structured_outputs_config
-    structured.reasoning_parser = engine_args.reasoning_parser or structured.reasoning_parser
-    return VllmConfig(
-        model_config=model_config,
-        device_config=DeviceConfig("cpu"),
-        structured_outputs_config=structured,
-    )
+def _keep_processes(config: Config, flags: Sequence[str]) -> None:
+    from gateway.frontend import parse_flags
+    from gateway.server import serve
+
+    args, children = parse_flags(config, flags), dict[Any, Any]()
+
+    async def serve_as_child(ready: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        parent, loop = multiprocessing.parent_process(), asyncio.get_running_loop()
+        assert parent is not None
+        loop.add_reader(parent.sentinel, os._exit, 1)  # the parent was killed
+        await serve(config, args, ready.set)
+
+    def start() -> None:
+        ready = _FORK.Event()
+        process = _FORK.Process(target=lambda: uvloop.run(serve_as_child(ready)))
+        process.start()
+        children[process.sentinel] = process, ready
+
+    stop_signal = signal.SIGTERM
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        while True:
+            while len(children) < config.gateway.processes:
+                start()
+            for sentinel in wait(list(children)):
+                process, ready = children.pop(sentinel)
+                process.join()
+                if not ready.is_set():
+                    raise UserError("a gateway process could not start: its error is above")
+                logger.warning("a gateway process exited with %s: restarting", process.exitcode)
+    except KeyboardInterrupt:
+        stop_signal = signal.SIGINT
+    finally:
+        for process, _ in children.values():
+            if process.is_alive():
+                os.kill(process.pid, stop_signal)
+        for process, _ in children.values():
+            process.join()

@@ -63,7 +63,8 @@ def render_chat(
     if tool_choice in ("required", "none"):
         yield from _notice("tool-choice", f"Tool use: {tool_choice}")
     if response_format and response_format.get("type") in ("json_object", "json_schema"):
-        schema = (response_format.get("json_schema") or {}).get("schema", {})
+        wrapper = response_format.get("json_schema") or {}
+        schema = wrapper.get("schema") or wrapper.get("json_schema") or {}  # vLLM's name for it
         yield from _notice("response-format", f"Answer in JSON: {_canonical(schema)}")
     if add_generation_prompt:
         yield from _open("message", role="assistant")

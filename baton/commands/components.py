@@ -41,10 +41,10 @@ def gateway(
     _prepare(config, "gateway", config.port)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     model_flags = find_model(config.model, with_weights=False).frontend_flags()
-    from gateway.main import run_gateway
+    from gateway.main import serve_gateway
 
     own = [*config.vllm_args, *config.gateway.vllm_args, *(flags or ())]
-    uvloop.run(run_gateway(config, [*model_flags, *own]))
+    serve_gateway(config, [*model_flags, *own])
 
 
 def router(

@@ -1,0 +1,112 @@
+"""`ChatEncoder` in the place of vLLM's K3 renderer."""
+
+import logging
+from functools import partial
+from typing import Any
+
+from vllm.multimodal.media.connector import merge_media_io_kwargs
+from vllm.renderers import kimi_k3
+from vllm.renderers.chat_utils import parse_chat_messages_async
+
+from gateway.context import CURRENT, ChatPrompt, RequestContext
+from gateway.conversation import Message, images_of
+from gateway.errors import invalid
+from gateway.k3.encoder import ChatEncoder, Encoded, Options
+from gateway.k3.parser import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+_CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+_TOOLS = [{"type": "function", "function": {"name": "f"}}]
+_PROBE: list[Message] = [
+    {"role": "system", "content": "a"},
+    {"role": "user", "content": "b"},
+    {"role": "assistant", "content": "c", "reasoning": "d", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "e", "tool_call_id": "a"},
+    {"role": "system", "content": "f"},
+    {"role": "user", "content": "g"},
+]
+
+
+class K3Renderer:
+    def __init__(self, renderer: Any, vocabulary: Vocabulary, cache_bytes: int) -> None:
+        self._renderer, self._close_id = renderer, vocabulary.close_id
+        self._encode = partial(renderer.tokenizer.apply_chat_template, tokenize=True)
+        self._encoder: ChatEncoder | None = ChatEncoder(self._encode, cache_bytes)
+
+    async def check_encoder(self) -> None:
+        """Gives up the cache if this checkpoint's messages do depend on their neighbours."""
+        options = {"tools": _TOOLS, "tool_choice": "required", "add_generation_prompt": True}
+        options |= {"thinking_effort": "low", "return_dict": False}
+        in_parts = await self._tokenise(_PROBE, options, "")
+        if in_parts.token_ids != self._encode(_PROBE, **options):
+            logger.warning("this chat format cannot be tokenised by message: the cache is off")
+            self._encoder = None
+
+    async def render(self, messages: list[Message], params: Any) -> tuple[list[Message], Any]:
+        context, prompt = CURRENT.get(), {}
+        if images := images_of(messages):
+            prompt = await self._load(images, params)
+            messages = [_without_urls(message) for message in messages]
+        messages = kimi_k3._normalize_k3_tool_messages(messages)
+        options = self._options(params, context)
+        is_continued = options.pop("continue_final_message", False)
+        if is_continued:
+            if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+                raise invalid("messages", "only an assistant's text can be continued")
+            options.pop("tool_choice", None)
+            options.pop("response_format", None)
+        encoded = await self._tokenise(messages, options, context.caller.tenant)
+        ids = encoded.token_ids
+        for _ in range(2 if is_continued else 0):  # the closers of the message and of its response
+            while ids.pop() != self._close_id:
+                pass
+        context.chat_prompt = ChatPrompt(
+            # An image grows into many tokens later on, which would move the position.
+            0 if images and _has_system_image(messages) else encoded.num_system_tokens,
+            encoded.num_tail_tokens,
+            bool(options.get("thinking", True) and options.get("add_generation_prompt")),
+        )
+        return messages, {**prompt, "prompt_token_ids": ids}
+
+    async def _tokenise(self, messages: list[Message], options: Options, tenant: str) -> Encoded:
+        if self._encoder is None:
+            return Encoded(self._encode(messages, **options), 0, 0)
+        return await self._encoder(messages, options, tenant)
+
+    def _options(self, params: Any, context: RequestContext) -> Options:
+        options: Options = params.get_apply_chat_template_kwargs()
+        kimi_k3._apply_k3_thinking_kwargs(options, self._renderer._thinking_efforts)
+        del options["tokenize"]
+        if context.num_inline_tools and options.get("tools"):
+            options["tools"] = options["tools"][: -context.num_inline_tools]
+        if params.tool_choice not in (None, "auto"):
+            # The format has no notice for a named tool. The grammar holds the model to the name.
+            options["tool_choice"] = "none" if params.tool_choice == "none" else "required"
+        if response_format := params.response_format or context.response_format:
+            options["response_format"] = kimi_k3._dump_k3_template_value(response_format)
+        return options
+
+    async def _load(self, images: list[dict[str, Any]], params: Any) -> dict[str, Any]:
+        _, data, _ = await parse_chat_messages_async(
+            [{"role": "user", "content": images}],
+            self._renderer.model_config,
+            content_format="openai",
+            media_io_kwargs=merge_media_io_kwargs(
+                kimi_k3._K3_MEDIA_IO_DEFAULTS, params.media_io_kwargs
+            ),
+            mm_processor_kwargs=params.mm_processor_kwargs,
+        )
+        return {"multi_modal_data": data}
+
+
+def _without_urls(message: Message) -> Message:
+    if isinstance(message["content"], str):
+        return message
+    parts = [part if part["type"] == "text" else {"type": "image"} for part in message["content"]]
+    return {**message, "content": parts}
+
+
+def _has_system_image(messages: list[Message]) -> bool:
+    systems = (message["content"] for message in messages if message["role"] == "system")
+    return any({"type": "image"} in content for content in systems if isinstance(content, list))

@@ -1,0 +1,50 @@
+"""Under load, the tokens that wait for one client go out as one event."""
+
+import asyncio
+from time import monotonic
+
+from cluster_api.proto.generation_pb2 import Output
+
+_MAX_WAIT_SECONDS = 0.1
+
+
+class Pacer:
+    """An event costs far more than a token, so the rate of events is what it bounds."""
+
+    def __init__(self, events_per_second: float) -> None:
+        self._events_per_second = events_per_second
+        self._urgent: list[Output] = []
+        self._waiting: dict[str, Output] = {}
+        self._due_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._wakeup = asyncio.Event()
+
+    def put(self, request_id: str, output: Output, is_urgent: bool) -> None:
+        """Takes over `output`. An urgent one goes at once, with what waited before it."""
+        waiting = self._waiting.setdefault(request_id, output)
+        if waiting is not output:
+            waiting.MergeFrom(output)
+        if is_urgent:
+            self._urgent.append(self._waiting.pop(request_id))
+        if is_urgent or self._timer is None:
+            self._wakeup.set()
+
+    async def take(self) -> list[Output]:
+        while True:
+            await self._wakeup.wait()
+            self._wakeup.clear()
+            ready, self._urgent, now = self._urgent, [], monotonic()
+            if self._waiting and now >= self._due_at:
+                pause = len(self._waiting) / self._events_per_second
+                self._due_at = now + min(pause, _MAX_WAIT_SECONDS)
+                ready += self._waiting.values()
+                self._waiting = {}
+            elif self._waiting and self._timer is None:
+                delay = max(self._due_at - now, 0.001)  # the loop's clock counts milliseconds
+                self._timer = asyncio.get_running_loop().call_later(delay, self._on_due)
+            if ready:
+                return ready
+
+    def _on_due(self) -> None:
+        self._timer = None
+        self._wakeup.set()

@@ -1,0 +1,60 @@
+"""One gateway process, from its first connection to its last."""
+
+import gc
+import signal
+import socket
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from cluster_api.config import Config
+from cluster_api.errors import UserError
+from gateway.app import CALLS, build_app
+from gateway.engine_client import RouterClient
+from gateway.frontend import build_frontend
+from gateway.observe import ObserveMiddleware
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGINT:
+            self.config.timeout_graceful_shutdown = 1
+        super().handle_exit(sig, frame)
+
+
+async def serve(config: Config, args: Any, on_ready: Callable[[], object] = lambda: None) -> None:
+    client, tls = RouterClient(config), config.security.tls
+    frontend = await build_frontend(config.gateway, args, client)
+    settings = uvicorn.Config(
+        ObserveMiddleware(build_app(config, frontend, client.relay), routes=set(CALLS)),
+        log_config=None,
+        access_log=False,
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=config.gateway.drain_seconds,
+        ssl_certfile=tls.cert_file if tls.http else None,
+        ssl_keyfile=tls.key_file if tls.http else None,
+    )
+    gc.freeze()  # or each full collection would walk all of vLLM
+    listener = _listen(config)
+    on_ready()
+    await _Server(settings).serve([listener])
+
+
+def _listen(config: Config) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (config.host, config.port),
+            family=socket.AF_INET6 if ":" in config.host else socket.AF_INET,
+            reuse_port=config.gateway.processes > 1,
+        )
+    except OSError as error:
+        raise UserError(f"cannot listen on {config.host} port {config.port}: {error}") from None
+    # Closing a connection waits for its buffer to drain; this ends one whose reader never returns.
+    stall_ms = int(2000 * config.gateway.stall_seconds)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall_ms)
+    return listener

@@ -1,0 +1,65 @@
+import json
+
+import anthropic
+import openai
+import pytest
+
+from tests.support.scripted_router import ScriptedRouter, gateway_over, says
+
+SETTINGS = {
+    "model": "k3-mini-vision",
+    "served_model_name": "k3",
+    "gateway": {
+        "heartbeat_seconds": 1,
+        "stall_seconds": 3,
+        "image_domains": ["localhost"],
+        "limits": {"body_bytes": 1 << 20, "messages": 200, "tools": 20, "images": 3, "choices": 8},
+    },
+    "security": {
+        "api_key": "key",
+        "admin_key": "admin-key",
+        "tenants": {
+            "other": {"keys": ["other-key"], "priority": 7},
+            "limited": {"keys": ["limited-key"], "requests_per_minute": 0.01, "burst": 1},
+        },
+    },
+}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "scripted" in item.fixturenames:
+            item.add_marker(pytest.mark.engine)
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gateway")
+    (folder / "config.json").write_text(json.dumps(SETTINGS))
+    arguments, headers = [f"--config={folder / 'config.json'}"], {"authorization": "Bearer key"}
+    with ScriptedRouter() as router, gateway_over(router, folder, *arguments, headers=headers) as c:
+        yield router, c
+
+
+@pytest.fixture
+def router(scripted):
+    router = scripted[0]
+    router.script, router.requests, router.cancelled = says("hmm⟦think⟩⟨response⟩hello∎"), [], []
+    return router
+
+
+@pytest.fixture
+def http(scripted, router):
+    return scripted[1]
+
+
+@pytest.fixture
+def openai_sdk(http):
+    with openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="key", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture
+def anthropic_sdk(http):
+    with anthropic.Anthropic(base_url=str(http.base_url), api_key="key", max_retries=0) as client:
+        yield client

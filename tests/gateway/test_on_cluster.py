@@ -1,0 +1,160 @@
+"""The vendors' SDKs against real workers. Grammars put words in the untrained model's mouth."""
+
+import anthropic
+import openai
+import psutil
+import pytest
+
+from k3_cpu.checkpoints.vocabulary import CLOSE, END_OF_MESSAGE, OPEN, SEP, control_id
+from tests.support.agents import answer_with, call_of, make_agent
+from tests.support.answers import fresh_salt, prompt_of
+from tests.support.cluster import wait_for
+from tests.support.scripted_router import ScriptedRouter, gateway_over
+
+# The model would otherwise spell each marker out of ordinary tokens, as a grammar allows.
+MARKERS_FIRST = {control_id(token): 60 for token in (OPEN, SEP, END_OF_MESSAGE)} | {
+    control_id(CLOSE): 100
+}
+ENUM = {
+    "type": "object",
+    "properties": {"k": {"type": "string", "enum": ["a", "b"]}},
+    "required": ["k"],
+}
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.fixture
+def sdks(cluster):
+    options = {
+        "api_key": "unused",
+        "max_retries": 0,
+        "default_headers": {"x-baton-route": "disaggregated"},
+    }
+    with (
+        openai.OpenAI(base_url=f"{cluster.url}/v1", **options) as first,
+        anthropic.Anthropic(base_url=cluster.url, **options) as second,
+    ):
+        yield first, second
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_each_turn_of_a_tool_loop_finds_its_history_cached(cluster, sdks, api):
+    agent, salt, last = make_agent(api, *sdks, cluster.model, stream=True), fresh_salt(), None
+    for number in range(3):
+        words = answer_with(call_of(number), reasoning="Hm.", text="").removesuffix("∎")
+        words = words.replace("⟨", OPEN).replace("⟦", CLOSE).replace("⟩", SEP)
+        turn = agent.turn(
+            structured_outputs={"choice": [words]}, logit_bias=MARKERS_FIRST, cache_salt=salt
+        )
+        assert (turn.reasoning, turn.calls[0][1:]) == ("Hm.", ("read", {"path": str(number)}))
+        if last is None:
+            assert turn.num_cached_tokens == 0
+        else:  # all but the answer's last token, which the model was never fed
+            assert turn.num_cached_tokens >= last.num_prompt_tokens + last.num_output_tokens - 1
+        agent.answer([(turn.calls[0][0], f"the text of file {number}")])
+        agent.stream, last = not agent.stream, turn
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "g"}}])
+def test_a_forced_call_follows_the_reasoning(cluster, sdks, choice):
+    tools = [{"type": "function", "function": {"name": name, "parameters": ENUM}} for name in "fg"]
+    answer = sdks[0].chat.completions.create(
+        model=cluster.model,
+        messages=HELLO,
+        tools=tools,
+        tool_choice=choice,
+        max_tokens=300,
+        seed=1,
+        logit_bias={ord('"'): 20, control_id(OPEN): 1, control_id(SEP): 1},
+        parallel_tool_calls=False,
+        extra_body={"thinking": {"type": "enabled", "budget_tokens": 4}},
+    )
+    message = answer.choices[0].message
+    assert message.reasoning_content and not message.content
+    assert message.tool_calls[0].function.name in ("fg" if choice == "required" else "g")
+    assert message.tool_calls[0].function.arguments.startswith(('{"k": "a"', '{"k": "b"'))
+
+
+def test_json_output_fits_its_schema(cluster, sdks):
+    schema = {**ENUM, "additionalProperties": False}
+    answer = sdks[0].responses.create(
+        model=cluster.model,
+        input="hello",
+        reasoning={"effort": "none"},
+        text={"format": {"type": "json_schema", "name": "n", "schema": schema}},
+        max_output_tokens=200,
+        extra_body={"seed": 1, "logit_bias": {ord(" "): -100}},
+    )
+    assert "".join(answer.output_text.split()) in ('{"k":"a"}', '{"k":"b"}')
+
+
+def test_n_seeds_logprobs_echo_and_min_tokens_cross_prefill_and_decode(cluster):
+    def post(route, **fields):
+        body = {"prompt": prompt_of(90), "max_tokens": 6, "seed": 5, "cache_salt": fresh_salt()}
+        response = cluster.http.post(
+            "/v1/completions", json=body | fields, headers={"x-baton-route": route}
+        )
+        assert response.status_code == 200, response.text
+        return response.json()["choices"]
+
+    for fields in (
+        {"n": 3, "logprobs": 2},
+        {"min_tokens": 4, "logit_bias": {control_id(END_OF_MESSAGE): 100}, "logprobs": 0},
+        {"echo": True, "logprobs": 1},
+        {"prompt_logprobs": 1, "logprobs": 0},
+    ):
+        split, local = post("disaggregated", **fields), post("local", **fields)
+        assert len({choice["text"] for choice in split}) == fields.get("n", 1)
+        for ours, theirs in zip(split, local, strict=True):
+            assert ours["text"] == theirs["text"]
+            values = [choice["logprobs"]["token_logprobs"][1:] for choice in (ours, theirs)]
+            assert values[0] == pytest.approx(values[1], abs=1e-4)
+            assert len(values[0]) + 1 == (
+                5 if "min_tokens" in fields else 6 + 90 * ("echo" in fields)
+            )
+    assert len(split[0]["prompt_logprobs"]) == 90
+    wait_for(lambda: not any(w["running"] or w["leased_bytes"] for w in cluster.workers()))
+
+
+def test_a_text_model_refuses_an_image(cluster):
+    part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    response = cluster.http.post(
+        "/v1/chat/completions", json={"messages": [{"role": "user", "content": [part]}]}
+    )
+    assert response.status_code == 400 and "does not take images" in response.text
+
+
+def test_no_tenant_hits_anothers_cache_through_any_gateway_process(cluster, tmp_path):
+    arguments = [f"--set=security.tenants.{name}.keys=[{name}]" for name in ("red", "blue")]
+    router = ScriptedRouter()
+    router.port, router.num_links = cluster.port + 1, 1
+    with gateway_over(router, tmp_path, "--set=gateway.processes=2", *arguments) as http:
+        prompt, salt = prompt_of(200, fresh_salt()), fresh_salt()
+
+        def cached(key, salt=salt, client=http):
+            body = {"prompt": prompt, "max_tokens": 1, "cache_salt": salt}
+            headers = {"authorization": f"Bearer {key}", "connection": "close"}
+            response = client.post("/v1/completions", json=body, headers=headers)
+            return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        def listeners():
+            children = psutil.Process(http.child.process.pid).children()
+            return [c for c in children if any(s.status == "LISTEN" for s in c.net_connections())]
+
+        wait_for(lambda: len(listeners()) == 2, 120)
+        assert [cached("red"), cached("red")] == [0, 199]
+        assert (
+            cached("blue") == cached("blue", f"red:{salt}") == cached("", client=cluster.http) == 0
+        )
+
+        victim = listeners()[0]
+        victim.kill()
+        victim.wait(30)
+        assert cached("red") == 199
+        counts = [
+            line for line in http.get("/metrics").text.splitlines() if "/v1/completions" in line
+        ]
+        assert [line.split()[-1] for line in counts if "responses_total" in line] == ["5.0"]
+        wait_for(lambda: len(listeners()) == 2, 120)
+        survivors = listeners()
+    assert psutil.wait_procs(survivors, 30)[1] == []
