@@ -1,96 +1,138 @@
 """A whole cluster as processes on this machine."""
 
-import argparse
 import os
 import random
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import cycle, islice
 from pathlib import Path
 
-from baton.supervisor import Child
+from baton.client import GatewayClient
+from baton.ranks import visible_gpus
+from baton.supervisor import Child, stop_all
+from baton.topology import Topology, read_topology, worker_flags
 from cluster_api.channels import join_address
 from cluster_api.config import Config
-from k3_cpu.plugin import count_gpus
+from cluster_api.errors import UserError
 
 _GPU_SHARE = 0.85
 
 
+class LocalLauncher:
+    def __init__(self, config: Config, flags: Sequence[str], folder: Path) -> None:
+        self.config, self.children = config, plan_children(config, flags, folder)
+        self.num_engines = sum(t.data_parallel_size for _, t in _workers(config, flags))
+
+    def start(self) -> list[str]:
+        for child in self.children:
+            child.start()
+        return [child.name for child in self.children]
+
+    def watch_start(self) -> Iterator[str]:
+        for child in self.children:
+            if child.has_exited:
+                raise UserError(child.explain_exit())
+        yield from ()
+
+    def repair(self, client: GatewayClient) -> Iterator[str]:
+        for child in self.children:
+            if reason := child.restart_if_due():
+                yield f"Restarting after an exit: {reason}"
+
+    def stop(self) -> None:
+        stop_all(self.children)
+
+
 def plan_children(config: Config, vllm_flags: Sequence[str], folder: Path) -> list[Child]:
     """The processes, not yet started. Their configuration and logs go in `folder`."""
-    has_own_store = config.pool.enabled and config.pool.address is None
-    if has_own_store:
-        config = _with_own_store(config)
+    config, children = plan_store(config, folder, config.host)
+    workers, addresses = _workers(config, vllm_flags), []
+    taken = {config.port, config.router_port, config.pool.port, config.pool.port + 1}
+    shares = _share_devices([t.tensor_parallel_size * t.data_parallel_size for _, t in workers])
+    for index, ((role, topology), (environment, share)) in enumerate(
+        zip(workers, shares, strict=True)
+    ):
+        name = f"{role}-{[role for role, _ in workers[:index]].count(role)}"
+        given = worker_flags(config, role, vllm_flags)
+        if any(flag.startswith("--gpu-memory-utilization") for flag in given):
+            share = []
+        *ports, rendezvous = span = _free_span(config.host, topology.data_parallel_size + 1, taken)
+        taken.update(span)
+        addresses += [f"--worker={join_address(config.reachable_host, port)}" for port in ports]
+        group = [f"--data-parallel-rpc-port={rendezvous}"] if topology.is_group else []
+        own = f"--port={ports[0]}", f"--name={name}", "--metrics-port=0"
+        children.append(_child(folder, name, role, *own, "--", *share, *group, *vllm_flags))
+        children[-1].environment = environment
+    return children + plan_services(config, vllm_flags, folder, *addresses)
+
+
+def plan_store(config: Config, folder: Path, host: str) -> tuple[Config, list[Child]]:
+    """A store on `host` if the cluster needs its own, and a configuration that names it."""
+    if not config.pool.enabled or config.pool.address is not None:
+        return config, []
+    port = _free_span(host, 2, {config.port, config.router_port})[0]
+    reachable = config.model_copy(update={"host": host}).reachable_host
+    pool = config.pool.model_copy(update={"port": port, "address": join_address(reachable, port)})
+    store = _child(folder, "store", "store", f"--host={host}")
+    return config.model_copy(update={"pool": pool}), [store]
+
+
+def plan_services(
+    config: Config, vllm_flags: Sequence[str], folder: Path, *router_arguments: str
+) -> list[Child]:
+    """The router and the gateway. Also writes the configuration that every child reads."""
     path = folder / "config.json"
     path.touch(mode=0o600)
     path.write_text(config.dump_with_secrets())
-    roles = ["prefill"] * config.prefill.count + ["decode"] * config.decode.count
-    taken = {config.port, config.router_port, config.pool.port, config.pool.port + 1}
-    ports = free_ports(config.host, len(roles), avoid=taken)
-
-    def child(name: str, *arguments: str, environment: dict[str, str] | None = None) -> Child:
-        command = [arguments[0], f"--config={path}", *arguments[1:]]
-        return Child(name, command, folder / f"{name}.log", environment or {})
-
-    children = [child("store", "store")] if has_own_store else []
-    shares = _share_devices([_num_ranks(config, role, vllm_flags) for role in roles])
-    for index, (role, port, (environment, share)) in enumerate(
-        zip(roles, ports, shares, strict=True)
-    ):
-        name = f"{role}-{roles[:index].count(role)}"
-        given = [*config.vllm_args, *getattr(config, role).vllm_args, *vllm_flags]
-        if any(flag.startswith("--gpu-memory-utilization") for flag in given):
-            share = []
-        own = f"--port={port}", f"--name={name}", "--metrics-port=0"
-        children.append(child(name, role, *own, "--", *share, *vllm_flags, environment=environment))
-    workers = [f"--worker={join_address(config.reachable_host, port)}" for port in ports]
-    children.append(child("router", "router", *workers))
-    children.append(child("gateway", "gateway", "--", *vllm_flags))
-    return children
+    return [
+        _child(folder, "router", "router", *router_arguments),
+        _child(folder, "gateway", "gateway", "--", *vllm_flags),
+    ]
 
 
 def free_ports(host: str, count: int, avoid: set[int] | None = None) -> list[int]:
     """Below the range from which the kernel picks, so that none is taken while a model loads."""
-    family, ports = socket.AF_INET6 if ":" in host else socket.AF_INET, list[int]()
-    with ExitStack() as held:
-        while len(ports) < count:
-            port = random.randrange(20000, 32000)
-            with suppress(OSError):
-                if port not in (avoid or ()):
-                    held.enter_context(socket.create_server((host, port), family=family))
-                    ports.append(port)
+    taken, ports = set(avoid or ()), []
+    for _ in range(count):
+        span = _free_span(host, 2, taken)  # a gateway or a store also takes the next
+        taken.update(span)
+        ports.append(span[0])
     return ports
 
 
-def _with_own_store(config: Config) -> Config:
-    """The store takes two ports in a row."""
-    family, taken = socket.AF_INET6 if ":" in config.host else socket.AF_INET, {config.port}
-    taken |= {config.router_port, config.port - 1, config.router_port - 1}
-    while True:
-        (port,) = free_ports(config.host, 1, avoid=taken)
-        with suppress(OSError), socket.create_server((config.host, port + 1), family=family):
-            own = {"port": port, "address": join_address(config.reachable_host, port)}
-            return config.model_copy(update={"pool": config.pool.model_copy(update=own)})
+def _free_span(host: str, count: int, avoid: set[int]) -> range:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for _ in range(1000):
+        first = random.randrange(20000, 32000)
+        if avoid.isdisjoint(span := range(first, first + count)):
+            with suppress(OSError), ExitStack() as held:
+                for port in span:
+                    held.enter_context(socket.create_server((host, port), family=family))
+                return span
+    raise UserError(f"found no free port on {host}")
 
 
-def _num_ranks(config: Config, role: str, vllm_flags: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
-    flags = [*config.vllm_args, *getattr(config, role).vllm_args, *vllm_flags]
-    return int(parser.parse_known_args(flags)[0].tensor_parallel_size)
+def _child(folder: Path, name: str, command: str, *arguments: str) -> Child:
+    settings = f"--config={folder / 'config.json'}"
+    return Child(name, [command, settings, *arguments], folder / f"{name}.log")
+
+
+def _workers(config: Config, vllm_flags: Sequence[str]) -> list[tuple[str, Topology]]:
+    roles = ["prefill"] * config.prefill.count + ["decode"] * config.decode.count
+    workers = [(role, read_topology(worker_flags(config, role, vllm_flags))) for role in roles]
+    if any(one.nnodes > 1 or one.data_parallel_rank is not None for _, one in workers):
+        raise UserError("`baton up` starts every rank: leave out --nnodes and --data-parallel-rank")
+    return workers
 
 
 def _share_devices(num_ranks: list[int]) -> list[tuple[dict[str, str], list[str]]]:
     """Each worker's environment and flags: its own GPUs if there are enough, or else a share."""
-    num_gpus, total = count_gpus(), sum(num_ranks)
-    if not num_gpus:
+    gpus, total = visible_gpus(), sum(num_ranks)
+    if not gpus:
         threads = str(max(1, len(os.sched_getaffinity(0)) // total))
-        return [({"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)}, [])] * len(
-            num_ranks
-        )
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",") if visible else [str(index) for index in range(num_gpus)]
+        environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)}
+        return [(dict(environment), []) for _ in num_ranks]
     order, sharers = cycle(gpus), -(-total // len(gpus))
     flags = [f"--gpu-memory-utilization={_GPU_SHARE / sharers:.3f}"] if sharers > 1 else []
     return [({"CUDA_VISIBLE_DEVICES": ",".join(islice(order, n))}, flags) for n in num_ranks]

@@ -9,6 +9,8 @@ import uvloop
 from baton import options
 from baton.models import find_model
 from baton.preflight import check_port, check_rdma
+from baton.ranks import run_ranks
+from baton.topology import read_topology, worker_flags
 from cluster_api.access import check_exposure
 from cluster_api.config import Config
 from cluster_api.telemetry import start_logging
@@ -82,11 +84,22 @@ def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:
         config = options.read_config(file, settings, {"model": model, "host": host, **given})
         _prepare(config, config.worker.name or profile.role, config.worker.port)
         check_rdma(config)
+        own = worker_flags(config, profile.role, flags or ())
+        topology = read_topology(own)
         model_flags = find_model(config.model).engine_flags()
-        from engine_host.main import run_worker
+        if topology.is_group:
+            shared = [f"--set={setting}" for setting in settings or ()]
+            shared += [f"--config={file}"] if file else []
+            shared += [f"--model={config.model}", f"--host={config.host}"]
+            run_ranks([profile.role, *shared], config, topology, flags or ())
+        elif topology.is_follower:
+            from engine_host.follower import run_follower
 
-        own = [*config.vllm_args, *getattr(config, profile.role).vllm_args, *(flags or ())]
-        run_worker(config, profile, [*model_flags, *own])
+            run_follower(config, profile, [*model_flags, *own])
+        else:
+            from engine_host.main import run_worker
+
+            run_worker(config, profile, [*model_flags, *own])
 
 
 def _prepare(config: Config, component: str, port: int) -> None:

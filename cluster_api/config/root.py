@@ -5,7 +5,7 @@ import os
 import socket
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, SecretStr
 
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.config.autoscale import AutoscaleConfig
@@ -13,6 +13,7 @@ from cluster_api.config.discovery import DiscoveryConfig
 from cluster_api.config.gateway import GatewayConfig
 from cluster_api.config.health import HealthConfig
 from cluster_api.config.pool import PoolConfig
+from cluster_api.config.ray import RayConfig
 from cluster_api.config.retention import RetentionConfig
 from cluster_api.config.router import RouterConfig
 from cluster_api.config.section import Flags, Section
@@ -49,6 +50,7 @@ class Config(Section):
     admission: AdmissionConfig = AdmissionConfig()
     autoscale: AutoscaleConfig = AutoscaleConfig()
     discovery: DiscoveryConfig = DiscoveryConfig()
+    ray: RayConfig = RayConfig()
     telemetry: TelemetryConfig = TelemetryConfig()
 
     @property
@@ -70,7 +72,10 @@ class Config(Section):
 
     def dump_with_secrets(self) -> str:
         """As JSON that loads back into an equal configuration."""
-        return json.dumps(self.model_dump(), default=lambda secret: secret.get_secret_value())
+        return json.dumps(
+            self.model_dump(),
+            default=lambda one: one.get_secret_value() if isinstance(one, SecretStr) else str(one),
+        )
 
     def for_ranks(self) -> dict[str, Any]:
         """The part that travels in vLLM's configuration, which vLLM logs: never a secret."""

@@ -1,0 +1,95 @@
+"""One node's share of a data-parallel group: a worker for each rank, all living or none."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from baton.topology import Topology
+from cluster_api.config import Config
+from cluster_api.errors import UserError
+from k3_cpu.plugin import count_gpus
+from kv_transfer.pool.mooncake import end_with_parent
+
+_BATON = (sys.executable, "-P", "-m", "baton")
+_TICK_SECONDS = 0.1
+_STOP_SECONDS = 5.0
+
+
+def run_ranks(
+    command: Sequence[str], config: Config, topology: Topology, flags: Sequence[str]
+) -> None:
+    """`command` is this process's role and options. Ranks take consecutive ports from its own."""
+    ranks = [
+        subprocess.Popen(
+            [*_BATON, *command, *arguments],
+            env={**os.environ, **_own_gpus(topology, index)},
+            start_new_session=True,
+            preexec_fn=end_with_parent,
+        )
+        for index, arguments in enumerate(rank_arguments(config, command[0], topology, flags))
+    ]
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, partial(_pass_on, ranks))
+    while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
+        time.sleep(_TICK_SECONDS)
+    failed = [(n, rank.returncode) for n, rank in enumerate(ranks) if rank.returncode]
+    _stop(ranks)
+    if failed:
+        index, status = failed[0]
+        rank = topology.local_engines[index]
+        raise SystemExit(f"data-parallel rank {rank} exited with status {status}")
+
+
+def rank_arguments(
+    config: Config, role: str, topology: Topology, flags: Sequence[str]
+) -> list[list[str]]:
+    worker = config.worker
+    leader = topology.data_parallel_address or topology.master_addr or config.reachable_host
+    return [
+        [
+            f"--name={worker.name or role}-r{rank}",
+            f"--port={worker.port + index}",
+            f"--metrics-port={worker.metrics_port and worker.metrics_port + index}",
+            "--",
+            *flags,
+            # Each engine lies within one node.
+            "--nnodes=1",
+            "--node-rank=0",
+            f"--data-parallel-rank={rank}",
+            f"--data-parallel-address={leader}",
+        ]
+        for index, rank in enumerate(topology.local_engines)
+    ]
+
+
+def visible_gpus() -> list[str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible and count_gpus():
+        return visible.split(",")
+    return [str(index) for index in range(count_gpus())]
+
+
+def _own_gpus(topology: Topology, index: int) -> dict[str, str]:
+    gpus, each = visible_gpus(), topology.tensor_parallel_size
+    if not gpus:
+        return {}
+    if len(gpus) < (needed := each * len(topology.local_engines)):
+        raise UserError(f"this node's ranks need {needed} GPUs, and it has {len(gpus)}")
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * each : (index + 1) * each])}
+
+
+def _pass_on(ranks: "list[subprocess.Popen[bytes]]", number: int, _: object = None) -> None:
+    for rank in ranks:
+        rank.send_signal(number)
+
+
+def _stop(ranks: "list[subprocess.Popen[bytes]]") -> None:
+    _pass_on(ranks, signal.SIGINT)
+    deadline = time.monotonic() + _STOP_SECONDS
+    while any(rank.poll() is None for rank in ranks) and time.monotonic() < deadline:
+        time.sleep(_TICK_SECONDS)
+    _pass_on(ranks, signal.SIGKILL)
