@@ -19,6 +19,7 @@ from vllm.v1.executor import Executor
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from engine_host.profile import RoleProfile
+from engine_host.ray_ranks import join_placement_group
 from kv_transfer.vllm_adapter.regions import refuse_inexact_parallelism
 from kv_transfer.vllm_adapter.scheduler import SnapshotScheduler
 
@@ -47,6 +48,7 @@ def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]
     )
     vllm_config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     refuse_inexact_parallelism(vllm_config)
+    join_placement_group(config.ray, vllm_config)
     scheduling = vllm_config.scheduler_config
     name = "AsyncSnapshotScheduler" if scheduling.async_scheduling else "SnapshotScheduler"
     scheduling.scheduler_cls = f"{SnapshotScheduler.__module__}.{name}"

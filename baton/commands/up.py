@@ -1,4 +1,4 @@
-"""`baton up`: a whole cluster on this machine, in the foreground."""
+"""`baton up`: a whole cluster, in the foreground."""
 
 import json
 import shlex
@@ -6,16 +6,17 @@ import signal
 import tempfile
 import threading
 import time
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Protocol
 
 import typer
 
 from baton import options, preflight
 from baton.client import GatewayClient
-from baton.local import plan_children
+from baton.local import LocalLauncher
 from baton.models import ModelFiles, find_model
-from baton.supervisor import Child, stop_all
 from cluster_api.access import check_exposure, with_cluster_secret
 from cluster_api.channels import join_address
 from cluster_api.config import Config
@@ -23,6 +24,23 @@ from cluster_api.errors import UserError
 
 _TICK_SECONDS = 0.2
 _PROGRESS_SECONDS = 10
+
+
+class Launcher(Protocol):
+    config: Config
+    """With what the launcher added, such as a secret."""
+    num_engines: int
+
+    def start(self) -> list[str]:
+        """Returns the names of what it started."""
+
+    def watch_start(self) -> Iterator[str]:
+        """Call it until the cluster is ready. Yields news; raises UserError if a part exits."""
+
+    def repair(self, client: GatewayClient) -> Iterator[str]:
+        """Call it from then on. Yields news."""
+
+    def stop(self) -> None: ...
 
 
 def register(app: typer.Typer) -> None:
@@ -37,53 +55,74 @@ def up(
     host: options.Host = None,
     port: Annotated[int | None, typer.Option(help="HTTP; gRPC takes the next port.")] = None,
     log_dir: Annotated[Path | None, typer.Option(help="For each process's log.")] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Place workers on this Ray cluster.")
+    ] = None,
     file: options.ConfigFile = None,
     settings: options.Settings = None,
 ) -> None:
-    """Start a cluster on this machine, and restart what dies, until Ctrl-C."""
-    given = {"model": model, "prefill.count": prefill, "decode.count": decode}
+    """Start a cluster on this machine or on Ray, and restart what dies, until Ctrl-C."""
+    given = {"model": model, "prefill.count": prefill, "decode.count": decode, "ray.address": ray}
     config = options.read_config(file, settings, {"host": host, "port": port, **given})
     config = with_cluster_secret(config)
     check_exposure(config, "router")
     for taken in (config.port, config.router_port):
         preflight.check_port(config.host, taken)
-    preflight.check_rdma(config)
-    preflight.check_mooncake()
+    is_local = config.ray.address is None
+    if is_local or (config.pool.enabled and config.pool.address is None):
+        preflight.check_rdma(config)
+        preflight.check_mooncake()
     _say(f"Preparing {config.model}")
-    files = find_model(config.model)
-    preflight.check_memory(config, files)
+    files = find_model(config.model, with_weights=is_local)
+    if is_local:
+        preflight.check_memory(config, files)
 
-    folder = log_dir or Path(tempfile.mkdtemp(prefix="baton-"))
-    folder.mkdir(parents=True, exist_ok=True)
-    children = plan_children(config, flags or [], folder)
+    launcher_class = LocalLauncher if is_local else _ray_launcher()
+    folder = _make_folder(log_dir)
+    launcher: Launcher = launcher_class(config, flags or [], folder)
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stopping.set())
     try:
-        _say(f"Starting {', '.join(child.name for child in children)}; logs are in {folder}")
-        for child in children:
-            child.start()
+        _say(f"Starting {', '.join(launcher.start())}; logs are in {folder}")
         scheme = "https" if config.security.tls.http else "http"
         url = f"{scheme}://{join_address(config.reachable_host, config.port)}"
-        if _await_ready(config, GatewayClient.of_launcher(config, url), children, stopping):
+        client = GatewayClient.of_launcher(launcher.config, url)
+        if _await_ready(launcher, client, stopping):
             _say(_greeting(config, files, url))
         while not stopping.wait(_TICK_SECONDS):
-            for child in children:
-                if reason := child.restart_if_due():
-                    _say(f"Restarting after an exit: {reason}")
+            for news in launcher.repair(client):
+                _say(news)
     finally:
-        stop_all(children)
+        launcher.stop()
 
 
-def _await_ready(
-    config: Config, client: GatewayClient, children: list[Child], stopping: threading.Event
-) -> bool:
+def _ray_launcher() -> Callable[[Config, list[str], Path], Launcher]:
+    if find_spec("ray") is None:
+        raise UserError("--ray needs baton-serve's ray extra")
+    from baton.on_ray.launcher import RayLauncher
+
+    return RayLauncher
+
+
+def _make_folder(log_dir: Path | None) -> Path:
+    try:
+        folder = log_dir or Path(tempfile.mkdtemp(prefix="baton-"))
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"cannot write logs to {log_dir or 'a new folder'}: {error.strerror}"
+        ) from None
+    return folder.resolve()
+
+
+def _await_ready(launcher: Launcher, client: GatewayClient, stopping: threading.Event) -> bool:
     started = said_at = time.monotonic()
-    wanted = config.prefill.count + config.decode.count
+    wanted = launcher.num_engines
     while not stopping.wait(_TICK_SECONDS):
-        for child in children:
-            if child.has_exited:
-                raise UserError(child.explain_exit())
+        for news in launcher.watch_start():
+            _say(news)
         try:
             workers = client.cluster()["workers"]
             client.send("GET", "/ready")

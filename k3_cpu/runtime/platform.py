@@ -12,6 +12,9 @@ DEFAULT_CACHE_BYTES = 1 << 30
 
 
 class TorchCpuPlatform(CpuPlatform):
+    # vLLM's Ray executor places ranks only by a device. Ray's GPUs may be merely declared.
+    ray_device_key = "GPU"
+
     @classmethod
     def import_kernels(cls) -> None:
         from k3_cpu.runtime.operators import install_operators

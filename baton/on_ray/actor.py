@@ -1,0 +1,71 @@
+"""The actor that runs one engine on its node."""
+
+import contextlib
+import signal
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.local import free_ports
+from baton.supervisor import Child, stop_all
+from cluster_api.ray_node import advertise_node
+
+_MAX_LOG_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Seat:
+    host: str
+    port: int
+    rendezvous_port: int
+
+
+@dataclass(frozen=True)
+class News:
+    log: bytes
+    exit_reason: str | None
+
+
+class WorkerActor:
+    """The worker is a child process, so that this one can answer while the engine runs.
+
+    The kernel ends the child with the actor, and Ray ends the actor with its launcher.
+    """
+
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="baton-")
+        self._log = Path(self._folder.name) / "worker.log"
+        self._log.touch()
+        self._reader = self._log.open("rb")
+        self._child: Child | None = None
+
+    def find_seat(self) -> Seat:
+        host = advertise_node()
+        return Seat(host, *free_ports(host, 2))
+
+    def start(
+        self, name: str, arguments: Sequence[str], settings: str, environment: Mapping[str, str]
+    ) -> None:
+        path = Path(self._folder.name) / "config.json"
+        path.write_text(settings)
+        self._child = Child(name, arguments, self._log, {**environment, "BATON_CONFIG": str(path)})
+        self._child.start()
+
+    def poll(self) -> News:
+        """The log since the last call, and why the worker exited if it has."""
+        assert self._child is not None
+        has_exited = self._child.has_exited
+        log = self._reader.read(-1 if has_exited else _MAX_LOG_BYTES)
+        reason = self._child.explain_exit().partition(" (log: ")[0] if has_exited else None
+        return News(log, reason)
+
+    def drain(self) -> None:
+        """Only the worker's own process: it needs its ranks to the end."""
+        assert self._child is not None and self._child.process is not None
+        with contextlib.suppress(ProcessLookupError):
+            self._child.process.send_signal(signal.SIGTERM)
+
+    def stop(self) -> None:
+        stop_all([self._child] if self._child else [])
+        self._folder.cleanup()
