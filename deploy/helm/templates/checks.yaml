@@ -1,0 +1,40 @@
+{{- /* What values.schema.json cannot say. This file renders nothing. */}}
+{{- $name := include "baton.fullname" . }}
+{{- if not (regexMatch "^[a-z][-a-z0-9]{0,35}$" $name) }}
+  {{- fail (printf "the release gives the name %q, which must start with a letter, have no dot, and fit 36 characters" $name) }}
+{{- end }}
+{{- range $role := splitList " " (include "baton.pools" .) }}
+  {{- $pool := get $.Values $role }}
+  {{- $spread := gt (int $pool.dataParallel) 1 | ternary "dataParallel" "tensorParallel" }}
+  {{- if mod (get $pool $spread) $pool.nodes }}
+    {{- fail (printf "%s.%s must be a multiple of %s.nodes" $role $spread $role) }}
+  {{- end }}
+  {{- if and (ne $.Values.autoscaling.mode "none") (lt (int $pool.maxReplicas) (int $pool.replicas)) }}
+    {{- fail (printf "%s.maxReplicas is less than %s.replicas" $role $role) }}
+  {{- end }}
+{{- end }}
+{{- range concat .Values.vllmArgs .Values.prefill.vllmArgs .Values.decode.vllmArgs }}
+  {{- if regexMatch "^(-tp|-dp|--(tensor|data).parallel.size|--nnodes)(=|$)" (toString .) }}
+    {{- fail (printf "vllmArgs has %s: set tensorParallel, dataParallel and nodes instead, which also size the pods" .) }}
+  {{- end }}
+{{- end }}
+{{- if and (ne .Values.autoscaling.mode "none") (dig "autoscale" "change_roles" false .Values.config) }}
+  {{- fail "config.autoscale.change_roles cannot be used with autoscaling.mode: Kubernetes counts a pod by the role that it started with" }}
+{{- end }}
+{{- with .Values.model }}
+  {{- if and (hasPrefix "/" .name) (not (or .existingClaim .hostPath .size)) (hasPrefix "/models" .name) }}
+    {{- fail "model.name is a folder under /models: set model.existingClaim or model.hostPath" }}
+  {{- end }}
+{{- end }}
+{{- range list "api_key" "admin_key" "cluster_secret" "tenants" }}
+  {{- if dig "security" . nil $.Values.config }}
+    {{- fail (printf "config.security.%s would be stored in a ConfigMap: use secrets.existingSecret" .) }}
+  {{- end }}
+{{- end }}
+{{- range list "vllm_args" "host" "advertise_host" "port" "prefill" "decode" "gateway.vllm_args" "router.port" "router.metrics_port" "worker.port" "worker.metrics_port" "pool.port" }}
+  {{- $path := splitList "." . }}
+  {{- $section := eq (len $path) 1 | ternary $.Values.config (get $.Values.config (first $path) | default dict) }}
+  {{- if hasKey $section (last $path) }}
+    {{- fail (printf "config.%s is set by the chart: see values.yaml" .) }}
+  {{- end }}
+{{- end }}

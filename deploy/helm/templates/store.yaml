@@ -1,0 +1,34 @@
+{{- define "baton.master" -}}
+component: master
+args: [store, --memory=0]
+replicas: 1
+# Two masters behind one Service would each know half of the pool.
+strategy: {type: Recreate}
+probes:
+  readinessProbe:
+    tcpSocket: {port: rpc}
+    periodSeconds: 2
+  livenessProbe:
+    httpGet: {path: /health, port: metrics-0}
+    initialDelaySeconds: 30
+    timeoutSeconds: 5
+{{- end }}
+
+{{- define "baton.store" -}}
+component: store
+args:
+  - store
+  - --join={{ include "baton.name" (list $ "master") }}:8200
+  - --memory={{ .Values.store.sizeGiB }}GiB
+replicas: {{ .Values.store.replicas }}
+strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+movesState: true
+resources:
+  requests: {cpu: 100m, memory: {{ add (mul .Values.store.sizeGiB 1024) 512 }}Mi}
+{{- end }}
+
+{{- if .Values.store.replicas }}
+{{ include "baton.deployment" (set (include "baton.master" . | fromYaml) "root" $) }}
+---
+{{ include "baton.deployment" (set (include "baton.store" . | fromYaml) "root" $) }}
+{{- end }}
