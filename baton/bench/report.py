@@ -63,7 +63,8 @@ def _totals(summary: Summary) -> list[tuple[str, str]]:
         ("moved", moved),
     ]
     if reuse.exact_prediction_share is not None:
-        rows.append(("reuse as predicted", f"{reuse.exact_prediction_share:.1%} of turns"))
+        share = f"{reuse.exact_prediction_share:.1%} of {reuse.num_predictions:,} turns"
+        rows.append(("reuse as predicted", share))
     if reuse.miss_reasons:
         rows.append(("misses", ", ".join(f"{n} {why}" for why, n in reuse.miss_reasons.items())))
     if not reuse.has_real_answers:

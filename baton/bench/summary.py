@@ -36,8 +36,10 @@ class Reuse:
     num_ideal_computed_tokens: int
     num_computed_tokens: int | None
     computed_over_ideal: float | None
+    num_predictions: int
+    """A stream that began with a heartbeat has no headers of Baton's, so no prediction."""
     exact_prediction_share: float | None
-    """Of the turns, those whose reuse the router predicted to the token."""
+    """Of those turns, the ones whose reuse the router predicted to the token."""
     miss_reasons: dict[str, int]
     has_real_answers: bool
     """If not, later prompts held drawn tokens in place of the answers, which no cache has seen."""
@@ -66,7 +68,7 @@ class Summary:
 def summarise(turns: Sequence[TurnResult], seconds: float, targets: Targets) -> Summary:
     answered = [turn for turn in turns if not turn.error]
     num_good = sum(map(targets.are_met_by, answered))
-    moved_bytes = _total(turn.moved_bytes for turn in answered)
+    moved = [turn.moved_bytes for turn in answered if turn.moved_bytes is not None]
     return Summary(
         seconds=seconds,
         num_turns=len(turns),
@@ -82,8 +84,8 @@ def summarise(turns: Sequence[TurnResult], seconds: float, targets: Targets) -> 
         turns_per_second=len(answered) / seconds,
         output_tokens_per_second=sum(turn.num_output_tokens for turn in answered) / seconds,
         reuse=_reuse(answered),
-        moved_bytes=moved_bytes,
-        moved_bytes_per_turn=None if moved_bytes is None else moved_bytes / len(answered),
+        moved_bytes=_total(moved),
+        moved_bytes_per_turn=sum(moved) / len(moved) if moved else None,
     )
 
 
@@ -101,6 +103,7 @@ def _reuse(turns: Sequence[TurnResult]) -> Reuse:
         num_ideal_computed_tokens=num_ideal,
         num_computed_tokens=None if num_cached is None else num_tokens - num_cached,
         computed_over_ideal=None if num_cached is None else (num_tokens - num_cached) / num_ideal,
+        num_predictions=len(exact),
         exact_prediction_share=sum(exact) / len(exact) if exact else None,
         miss_reasons=dict(Counter(turn.miss_reason for turn in turns if turn.miss_reason)),
         has_real_answers=all(turn.has_token_ids for turn in turns),

@@ -150,6 +150,7 @@ class Baton(System):
             *(sys.executable, "-m", "baton", "up", f"--model={sizes.model}", f"--port={port}"),
             *(f"--prefill={sizes.num_prefill}", f"--decode={sizes.num_decode}"),
             f"--log-dir={self.setup.logs / self.name}",
+            "--set=gateway.heartbeat_seconds=3600",  # an early heartbeat drops the headers
             f"--set=pool.memory_bytes={sizes.store_bytes * self.num_engines}",
             *(f"--set={setting}" for setting in self._settings),
             *("--", *self.setup.engine_flags(sizes.cache_bytes)),

@@ -125,5 +125,5 @@ def test_goodput_counts_only_turns_within_both_targets():
     summary = summarise(turns, 4, Targets(1.0, 0.1))
     assert (summary.goodput_turns_per_second, summary.turns_per_second) == (0.5, 1)
     assert (summary.first_token_seconds.p50, summary.first_token_seconds.max) == (0.75, 1.5)
-    assert summary.reuse.exact_prediction_share == 0.5
+    assert (summary.reuse.exact_prediction_share, summary.reuse.num_predictions) == (0.5, 2)
     assert summary.reuse.num_computed_tokens == 301
