@@ -12,7 +12,7 @@ from baton.topology import Topology
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from k3_cpu.plugin import count_gpus
-from kv_transfer.pool.mooncake import end_with_parent
+from kv_transfer.pool.processes import end_with_parent
 
 _BATON = (sys.executable, "-P", "-m", "baton")
 _TICK_SECONDS = 0.1

@@ -5,6 +5,7 @@ steps itself, so it reaches the scheduler directly.
 """
 
 import os
+import time
 from collections.abc import Sequence
 
 from vllm.config import KVTransferConfig, VllmConfig
@@ -18,12 +19,14 @@ from vllm.v1.executor import Executor
 
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from engine_host.lockstep import Lockstep
 from engine_host.profile import RoleProfile
 from engine_host.ray_ranks import join_placement_group
 from kv_transfer.vllm_adapter.regions import refuse_inexact_parallelism
 from kv_transfer.vllm_adapter.scheduler import SnapshotScheduler
 
 _REQUIRED_FLAGS = ("--enable-prefix-caching", "--scheduling-policy=priority")
+_LEAVING_POLL_SECONDS = 0.005
 
 
 def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]) -> VllmConfig:
@@ -60,8 +63,10 @@ class Engine:
 
     def __init__(self, vllm_config: VllmConfig) -> None:
         self.vllm_config = vllm_config
+        parallel = vllm_config.parallel_config
+        self.group = Lockstep(parallel) if parallel.data_parallel_size > 1 else None
         self.core = EngineCore(
-            vllm_config, Executor.get_class(vllm_config), False, self._on_rank_death
+            vllm_config, Executor.get_class(vllm_config), True, self._on_rank_death
         )
         self.scheduler: SnapshotScheduler = self.core.scheduler
         self._has_dead_rank = False
@@ -70,7 +75,8 @@ class Engine:
     def has_work(self) -> bool:
         if self._has_dead_rank:
             raise RuntimeError("a rank of this engine has died")
-        return bool(self.scheduler.has_requests() or self.has_step_in_flight)
+        is_called = self.group is not None and self.group.is_due
+        return bool(is_called or self.scheduler.has_requests() or self.has_step_in_flight)
 
     @property
     def has_step_in_flight(self) -> bool:
@@ -78,12 +84,30 @@ class Engine:
 
     def step(self) -> tuple[list[EngineCoreOutput], bool]:
         """The outputs of a step that ended, if any, and whether the model began another."""
+        group = self.group if self.group and self.group.before_step(self._needs_model) else None
         outputs, did_compute = self.core.step_fn()
         self.core.post_step(did_compute)
+        if group:
+            if not did_compute:
+                self.core.execute_dummy_batch()
+            group.after_step(self._needs_model)
+            did_compute = True
         return [one for batch in (outputs or {}).values() for one in batch.outputs], did_compute
+
+    def leave_group(self, seconds: float) -> None:
+        """Keep stepping until the other ranks can leave too: they cannot run without this one."""
+        deadline = time.monotonic() + seconds
+        while self.group and not self.group.are_all_leaving and time.monotonic() < deadline:
+            self.group.is_leaving = True
+            if not self.step()[1]:
+                time.sleep(_LEAVING_POLL_SECONDS)
 
     def close(self) -> None:
         self.core.shutdown()
+
+    @property
+    def _needs_model(self) -> bool:
+        return bool(self.scheduler.has_unfinished_requests() or self.scheduler.replays.is_due)
 
     def _on_rank_death(self) -> None:
         self._has_dead_rank = True

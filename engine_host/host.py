@@ -49,8 +49,11 @@ class Host:
         self._load = Load()
         self._reported_at = 0.0
         self._is_stopping = False
+        self._scheduler.pool.writer = hello.worker_id
         metrics.watch_load(self._load)
         Rank.on_progress = lambda: self.call(lambda: None)
+        if engine.group:
+            engine.group.listen(Rank.on_progress)
 
     def call(self, action: Callable[[], None]) -> None:
         """Run `action` on the engine's thread, between two steps."""
@@ -131,6 +134,9 @@ class Host:
             case "purge":
                 for snapshot in list(self._scheduler.cache):
                     self._scheduler.cache.evict(snapshot)
+                self._scheduler.pool.purge()
+            case "distrust":
+                self._scheduler.pool.distrust(command.distrust)
 
     def _obey_inbox(self, wait_seconds: float) -> bool:
         actions = []
@@ -188,6 +194,8 @@ class Host:
 
     def _report(self) -> None:
         evicted, stored = self._scheduler.cache.take_changes()
+        directory = self._scheduler.pool.directory
+        unpooled, pooled = directory.take_changes()
         metrics.EVICTIONS.inc(len(evicted))
         step, now = self._meter.take(), time.monotonic()
         if step:
@@ -203,9 +211,12 @@ class Host:
                 session.needs_hello = False
                 report.hello.CopyFrom(self._hello)
                 report.stored.extend(snapshot.info() for snapshot in self._scheduler.cache)
+                report.pooled.extend(directory.infos())
             else:
                 report.evicted.extend(evicted)
                 report.stored.extend(snapshot.info() for snapshot in stored)
+                report.pooled.extend(pooled)
+            report.unpooled.extend(unpooled)
             if step:
                 report.step.CopyFrom(step)
             if is_due or report.ListFields():

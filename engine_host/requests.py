@@ -37,6 +37,9 @@ class RequestBuilder:
         self._processor = InputProcessor(
             engine.vllm_config, renderer_from_config(engine.vllm_config)
         )
+        is_cpu = engine.vllm_config.device_config.device_type == "cpu"
+        ladder = config.retention.ladder_min_tokens
+        self._ladder_min_tokens = (256 if is_cpu else 8192) if ladder is None else ladder
         self._decoder = MsgpackDecoder(EngineCoreRequest)
 
     def prepare(self, submit: Submit) -> Prepared:
@@ -71,7 +74,7 @@ class RequestBuilder:
         interval = self._config.retention.interval_tokens
         turn = Turn(
             keys,
-            cuts=plan_cuts(len(prompt), given.checkpoints, interval),
+            cuts=plan_cuts(len(prompt), given.checkpoints, interval, self._ladder_min_tokens),
             pull=submit.pull if submit.HasField("pull") else None,
             export_lease_id=submit.export_lease_id,
         )

@@ -26,7 +26,7 @@ def describe(config: Config, engine: Engine, role: str, metrics_url: str) -> Hel
         max_running=vllm_config.scheduler_config.max_num_seqs,
         max_step_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
         metrics_url=metrics_url,
-        failure_domain=worker_id,
+        failure_domain=engine.group.name if engine.group else worker_id,
     )
 
 

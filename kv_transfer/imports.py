@@ -5,18 +5,18 @@ expected --plan--> planned --start--> running --every rank has answered--> a Pul
     +--> a PullResult at once, if it is unneeded or withdrawn before it starts
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from cluster_api.keys import floor_to_chunk
+from cluster_api.keys import CHUNK_TOKENS, floor_to_chunk
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import PullResult
 from kv_transfer.cache import Match
 from kv_transfer.jobs import BlockIds, PullJob, PullReport, RankAnswers
 from kv_transfer.layout import page_runs
-from kv_transfer.turn import Turn
+from kv_transfer.turn import Miss, Turn
 
 
 class Tables(Protocol):
@@ -44,7 +44,14 @@ class _Import:
 
 
 class Imports:
-    def __init__(self, tables: Tables, page_tokens: int, num_ranks: int) -> None:
+    def __init__(
+        self,
+        tables: Tables,
+        page_tokens: int,
+        num_ranks: int,
+        on_pool_read: Callable[[bytes, PullResult], None],
+    ) -> None:
+        self._on_pool_read = on_pool_read
         self._tables, self._page_tokens, self._num_ranks = tables, page_tokens, num_ranks
         self._imports: dict[str, _Import] = {}
         self._jobs: list[PullJob] = []
@@ -105,8 +112,10 @@ class Imports:
         entry.is_running = True
         blocks = self._tables.of_request(attempt_id, entry.num_tokens)
         key = entry.turn.keys.at(entry.num_tokens)
+        num_links = entry.num_tokens // CHUNK_TOKENS + 1 if entry.source == Reuse.POOL else 0
+        chain = entry.turn.keys.chain[:num_links]
         self._jobs.append(
-            PullJob(attempt_id, key, entry.num_tokens, blocks, entry.held, entry.copied)
+            PullJob(attempt_id, key, entry.num_tokens, blocks, entry.held, entry.copied, chain)
         )
 
     def take_orders(self) -> tuple[list[PullJob], list[Offer]]:
@@ -126,7 +135,7 @@ class Imports:
             reports = self._imports[report.attempt_id].reports
             reports.append(report)
             if len(reports) == self._num_ranks:
-                error = next((each.error for each in reports if each.error), "")
+                error = max(each.error for each in reports)
                 result = PullResult(
                     attempt_id=report.attempt_id,
                     outcome=PullResult.FAILED if error else PullResult.PULLED,
@@ -147,11 +156,13 @@ class Imports:
     def _end(self, result: PullResult) -> None:
         entry = self._imports.pop(result.attempt_id)
         self._unpin(entry)
-        entry.turn.pull = None
+        entry.turn.pull, is_pool = None, entry.source == Reuse.POOL
         entry.turn.reuse.moved_bytes = result.moved_bytes
         if result.outcome == PullResult.PULLED:
             entry.turn.reuse.source = entry.source
         elif result.outcome == PullResult.FAILED:
-            entry.turn.reuse.miss_reason = "pull_failed"
+            entry.turn.reuse.miss_reason = Miss.POOL_MISS if is_pool else Miss.PULL_FAILED
+        if is_pool:
+            self._on_pool_read(entry.turn.keys.at(entry.num_tokens), result)
         result.source = entry.source
         self._results.append(result)

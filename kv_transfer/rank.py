@@ -10,6 +10,8 @@ from cluster_api.config import Config
 from kv_transfer.jobs import PullReport, RankAnswers, RankOrders
 from kv_transfer.lanes import Lanes
 from kv_transfer.memory import CacheMemory
+from kv_transfer.pool.pull import PoolPull
+from kv_transfer.pool.rank import RankPool
 from kv_transfer.pull import Pull
 from kv_transfer.reads import min_window_bytes
 from kv_transfer.transport import Transport
@@ -19,7 +21,7 @@ class Rank:
     """Call its methods from the model's thread, in the order of a step."""
 
     on_progress: Callable[[], None] = staticmethod(lambda: None)
-    """Called when a pull ends. A host in the same process sets it to wake its idle engine."""
+    """Called when a transfer ends. A host in the same process sets it to wake its engine."""
 
     def __init__(self, config: Config, memory: CacheMemory, fingerprint: str) -> None:
         self._memory, self._fingerprint = memory, fingerprint
@@ -30,7 +32,10 @@ class Rank:
         self._lanes = Lanes(
             config.transfer, config.reachable_host, memory.device, self._window_bytes
         )
-        self._pulls: dict[str, Pull] = {}
+        self._pool: RankPool | None = None
+        if config.pool.is_used:
+            self._pool = RankPool(config, memory, fingerprint, lambda: Rank.on_progress())
+        self._pulls: dict[str, Pull | PoolPull] = {}
         self._finished: queue.SimpleQueue[PullReport] = queue.SimpleQueue()
         self._answers = RankAnswers()
         self._reported_quarantine = 0
@@ -38,7 +43,11 @@ class Rank:
     def start_pulls(self, orders: RankOrders) -> None:
         """Before the step's forward pass, so that bytes move while it runs."""
         for job in orders.pulls:
-            pull = Pull(job, self._memory, self._lanes, self._fingerprint, self._window_bytes)
+            pull = (
+                PoolPull(job, self._pool)
+                if self._pool and job.chain
+                else Pull(job, self._memory, self._lanes, self._fingerprint, self._window_bytes)
+            )
             self._pulls[job.attempt_id] = pull
             # The held rows may come from a step that the GPU has not finished.
             queued = torch.cuda.current_stream().record_event() if self._on_gpu else None
@@ -57,6 +66,8 @@ class Rank:
                 offer.key if offer.end_row == offer.num_tokens else None,
             )
             self._answers.shards.append((offer.lease_id, offer.first_row, self._memory.rank, shard))
+        if self._pool:
+            self._pool.submit(orders.pool)
 
     def take_finished_pulls(self) -> list[PullReport]:
         reports = [self._finished.get() for _ in range(self._finished.qsize())]
@@ -67,7 +78,9 @@ class Rank:
 
     def take_answers(self) -> RankAnswers | None:
         answers, quarantined = self._answers, self._lanes.quarantined_bytes
-        if not (answers.shards or answers.pulls or quarantined or self._reported_quarantine):
+        answers.pool = self._pool.take_reports() if self._pool else []
+        has_news = answers.shards or answers.pulls or answers.pool
+        if not (has_news or quarantined or self._reported_quarantine):
             return None
         answers.quarantined_bytes = self._reported_quarantine = quarantined
         self._answers = RankAnswers()
@@ -77,7 +90,7 @@ class Rank:
     def _on_gpu(self) -> bool:
         return self._memory.device.type == "cuda"
 
-    def _run(self, pull: Pull, queued: "torch.cuda.Event | None") -> None:
+    def _run(self, pull: Pull | PoolPull, queued: "torch.cuda.Event | None") -> None:
         if queued is not None:
             torch.cuda.set_device(self._memory.device)
             torch.cuda.set_stream(torch.cuda.Stream(priority=-1))

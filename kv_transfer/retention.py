@@ -1,39 +1,62 @@
-"""Where states are kept, and which go first."""
+"""Where states are kept, and what each is worth."""
 
 from collections.abc import Iterable
 from enum import Enum
-from typing import Protocol
+from math import log2
+
+# K3's per-request messages and the assistant's opener follow the history.
+_MAX_TAIL_TOKENS = 256
 
 
 class Reason(Enum):
     ANSWER_END = "answer_end"
     PROMPT_END = "prompt_end"
+    HISTORY_END = "history_end"
     CHECKPOINT = "checkpoint"
     SHARED_PREFIX = "shared_prefix"
     INTERVAL = "interval"
 
     @property
     def is_of_one_turn(self) -> bool:
-        return self in (Reason.ANSWER_END, Reason.PROMPT_END)
+        return self in (Reason.ANSWER_END, Reason.PROMPT_END, Reason.HISTORY_END)
 
 
-class Retained(Protocol):
-    used_at: float
-    is_superseded: bool
+# Roughly how likely a request is to resume just there. Only the ratios matter.
+_CHANCES = {
+    Reason.ANSWER_END: 1.0,
+    Reason.PROMPT_END: 0.25,
+    Reason.HISTORY_END: 0.25,
+    Reason.CHECKPOINT: 0.5,
+    Reason.SHARED_PREFIX: 0.25,
+    Reason.INTERVAL: 0.05,
+}
 
 
 def plan_cuts(
-    num_prompt_tokens: int, checkpoints: Iterable[int], interval_tokens: int
+    num_prompt_tokens: int,
+    checkpoints: Iterable[int],
+    interval_tokens: int,
+    ladder_min_tokens: int = 0,
 ) -> dict[int, Reason]:
     """The prompt positions at which a request keeps its state. The last token is never fed."""
     last = num_prompt_tokens - 1
-    intervals = range(interval_tokens, last, interval_tokens) if interval_tokens else ()
-    cuts = dict.fromkeys(intervals, Reason.INTERVAL)
+    # For agents that rewrite the middle of their history. A power of two, so that the rungs of a
+    # growing session stay where they are.
+    rung = ladder_min_tokens and max(ladder_min_tokens, 1 << max(last.bit_length() - 3, 0))
+    steps = filter(None, (interval_tokens, rung))
+    cuts = {position: Reason.INTERVAL for step in steps for position in range(step, last, step)}
+    asked = sorted(position for position in checkpoints if position < last)
+    cuts.update(dict.fromkeys(asked, Reason.CHECKPOINT))
+    if asked and last - asked[-1] <= _MAX_TAIL_TOKENS:
+        cuts[asked[-1]] = Reason.HISTORY_END
     cuts[last] = Reason.PROMPT_END
-    cuts.update(dict.fromkeys(checkpoints, Reason.CHECKPOINT))
-    return {position: reason for position, reason in cuts.items() if 0 < position <= last}
+    return {position: reason for position, reason in cuts.items() if position > 0}
 
 
-def eviction_rank(snapshot: Retained) -> tuple[bool, float]:
-    """Lowest goes first."""
-    return not snapshot.is_superseded, snapshot.used_at
+def log_worth(reason: Reason, num_uses: int, num_saved_tokens: int, num_blocks: int) -> float:
+    """log2 of the expected seconds saved per byte, up to a constant.
+
+    Seconds are in proportion to the tokens since the state before it, and bytes to the blocks that
+    no other snapshot holds.
+    """
+    return log2(_CHANCES[reason] * (1 + num_uses) * num_saved_tokens / max(num_blocks, 1))

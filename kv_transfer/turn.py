@@ -1,11 +1,24 @@
 """What a worker knows of one attempt beyond what vLLM does."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from cluster_api.keys import PrefixKeys
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.worker_pb2 import Pull
+from kv_transfer.cache import Match
 from kv_transfer.retention import Reason
+
+
+class Miss(StrEnum):
+    """Why a turn computes what it does not resume."""
+
+    NEW_TOKENS = "new_tokens"
+    NO_STATE = "no_state"
+    EVICTED = "evicted"
+    PULL_FAILED = "pull_failed"
+    POOL_MISS = "pool_miss"
+    UNCACHEABLE = "uncacheable"
 
 
 @dataclass
@@ -18,7 +31,29 @@ class Turn:
     export_lease_id: str = ""
     num_offered_rows: int = 0
     reuse: Reuse = field(default_factory=Reuse)
+    resumed_key: bytes = b""
+    """Of the parked snapshot that the last lookup chose."""
+    is_extending: bool = False
+    """Whether it resumed at the end of an answer, as a pull is taken to."""
     num_idle_lookups: int = 0
     has_started: bool = False
     is_probe: bool = False
     """A warm-up or a canary: it parks only at its cuts, and nothing counts or pools it."""
+
+    def note_lookup(self, match: Match, num_resumed: int, is_cacheable: bool) -> None:
+        """The engine may look several times before there is memory; the last look counts."""
+        if match.num_rows > num_resumed:
+            # These tokens were seen before, but no state was kept at their end.
+            self.cuts.setdefault(match.num_rows, Reason.SHARED_PREFIX)
+        if self.has_started:
+            return
+        self.reuse.source = Reuse.LOCAL if num_resumed else Reuse.NONE
+        if self.reuse.miss_reason in (Miss.PULL_FAILED, Miss.POOL_MISS):
+            return
+        if not is_cacheable:
+            self.reuse.miss_reason = Miss.UNCACHEABLE
+        elif match.num_evicted_tokens > num_resumed:
+            self.reuse.miss_reason = Miss.EVICTED
+        else:
+            is_seen = match.num_rows > num_resumed
+            self.reuse.miss_reason = Miss.NO_STATE if is_seen else Miss.NEW_TOKENS

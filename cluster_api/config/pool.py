@@ -21,6 +21,8 @@ class PoolConfig(Section):
     """The most that `baton store` keeps in `ssd_path`."""
     min_tokens: PositiveInt = 64
     """Shorter snapshots are not written: computing them again is cheaper."""
+    idle_seconds: float = Field(default=2.0, ge=0, allow_inf_nan=False)
+    """A turn's state is written once this long has passed without the session's next turn."""
     window_bytes: ByteSize = Field(default=ByteSize(16 << 20), ge=1 << 16)
     """The most that one call moves. Each rank has two staging buffers of this size."""
     timeout_seconds: Seconds = 4.0

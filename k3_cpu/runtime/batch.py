@@ -26,12 +26,13 @@ class Sequence:
 class Batch:
     sequences: list[Sequence]
     slot_mapping: Tensor
+    is_dummy: bool
 
 
 def current_batch(layer_name: str) -> Batch | None:
-    """None in a profiling run, which has no cache."""
+    """None in a profiling run, which has no cache, and in an idle data-parallel rank's step."""
     metadata = get_forward_context().attn_metadata
-    return None if metadata is None else metadata[layer_name]
+    return None if metadata is None or metadata[layer_name].is_dummy else metadata[layer_name]
 
 
 class BatchBuilder(AttentionMetadataBuilder):
@@ -57,7 +58,9 @@ class BatchBuilder(AttentionMetadataBuilder):
             )
             for row, length in enumerate(common.seq_lens.tolist())
         ]
-        return Batch(sequences, common.slot_mapping)
+        # Block 0 is vLLM's placeholder, which no real token is written to.
+        is_dummy = not any(sequence.blocks and sequence.blocks[-1] for sequence in sequences)
+        return Batch(sequences, common.slot_mapping, is_dummy)
 
 
 class BatchBackend(AttentionBackend):

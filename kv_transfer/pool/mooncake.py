@@ -1,8 +1,6 @@
 """Starting a Mooncake Store client, for a member that lends memory or for a worker."""
 
-import ctypes
 import os
-import signal
 import socket
 from typing import Any
 
@@ -10,8 +8,6 @@ from cluster_api.errors import UserError
 from kv_transfer.loopback import confine_listeners
 from kv_transfer.native import import_mooncake
 
-_PR_SET_PDEATHSIG = 1
-_LIBC = ctypes.CDLL(None)
 _SCRATCH_BYTES = 1 << 20
 
 
@@ -26,11 +22,6 @@ def is_listening(address: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def end_with_parent() -> None:
-    """Have the kernel kill this process when the thread that started it ends."""
-    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def connect(

@@ -12,7 +12,8 @@ from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from kv_transfer.native import PRIVATE_LIBRARIES, import_mooncake
-from kv_transfer.pool.mooncake import connect, end_with_parent, is_listening
+from kv_transfer.pool.mooncake import connect, is_listening
+from kv_transfer.pool.processes import end_with_parent
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ _TICK_SECONDS = 0.1
 
 def run_store(config: Config, join: str | None) -> None:
     """With `join`, only lend memory to the master there. Ends by a signal, or with its master."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Mooncake takes GPU memory for a context
     import_mooncake("store")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     master = None if join else _start_master(config)
@@ -83,6 +85,8 @@ def _prepare_ssd(config: Config) -> str:
         "TOTAL_SIZE_LIMIT_BYTES": config.pool.ssd_bytes,
         "BUCKET_MAX_TOTAL_SIZE": config.pool.ssd_bytes,
         "BUCKET_EVICTION_POLICY": "lru",
+        # Only a full bucket is written, and memory that is evicted before then is lost.
+        "BUCKET_SIZE_LIMIT_BYTES": min(256 << 20, config.pool.memory_bytes // 4),
         "LOCAL_BUFFER_SIZE_BYTES": 16 * config.pool.window_bytes,
         "HEARTBEAT_INTERVAL_SECONDS": 1,
     }.items():

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.kv_cache_utils import KVCacheBlock, KVCacheBlockCopy
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from kv_transfer.cache import SnapshotCache
@@ -14,8 +15,8 @@ from kv_transfer.jobs import BlockIds
 class FreeBlocks:
     """Stands in for vLLM's free queue: empty blocks go first, then the cache picks a victim."""
 
-    def __init__(self, blocks: Iterable[KVCacheBlock]) -> None:
-        self.cache = SnapshotCache(self._on_unparked)
+    def __init__(self, blocks: list[KVCacheBlock], half_life: float) -> None:
+        self.cache = SnapshotCache(self._on_unparked, half_life * len(blocks))
         self.parked: dict[int, KVCacheBlock] = {}
         self._empty = {block.block_id: block for block in blocks}
 
@@ -48,12 +49,13 @@ class FreeBlocks:
 class BlockTables:
     """Translates between a snapshot's block ids and vLLM's block tables."""
 
-    def __init__(self, manager: KVCacheManager) -> None:
+    def __init__(self, manager: KVCacheManager, half_life: float) -> None:
         self._manager, self.pool = manager, manager.block_pool
         self._groups = manager.coordinator.single_type_managers
         self.block_sizes: list[int] = [group.block_size for group in self._groups]
         self.is_state = [isinstance(group, MambaManager) for group in self._groups]
-        self.free = FreeBlocks(block for block in reversed(self.pool.blocks) if not block.is_null)
+        usable = [block for block in reversed(self.pool.blocks) if not block.is_null]
+        self.free = FreeBlocks(usable, half_life)
         self.pool.free_block_queue = self.free
         # vLLM's own prefix cache stays empty. Its setting stays on, for copy-on-write and for
         # state tables that are indexed by position.
@@ -71,6 +73,28 @@ class BlockTables:
 
     def unpin(self, block_ids: Iterable[int]) -> None:
         self.pool.free_blocks(self.pool.blocks[block_id] for block_id in block_ids)
+
+    def num_free_without(self, block_ids: Iterable[int]) -> int:
+        """The free blocks that would be left if these were pinned."""
+        return self.free.num_free_blocks - sum(map(self.free.parked.__contains__, block_ids))
+
+    def copy_states(self, blocks: BlockIds, output: SchedulerOutput) -> list[KVCacheBlock]:
+        """Point `blocks` at copies of their states, made before the step runs.
+
+        Returns the blocks to keep pinned until it has: none if memory is short.
+        """
+        states = [ids for ids, is_state in zip(blocks, self.is_state, strict=True) if is_state]
+        if self.free.num_free_blocks < len(states):
+            return []
+        pinned = []
+        for ids in states:
+            self.pin(ids)
+            (target,) = self.pool.get_new_blocks(1)
+            copy = KVCacheBlockCopy(src_block_id=ids[0], dst_block_id=target.block_id)
+            output.kv_cache_block_copies = [*(output.kv_cache_block_copies or ()), copy]
+            pinned += [self.pool.blocks[ids[0]], target]
+            ids[0] = target.block_id
+        return pinned
 
     def of_request(self, request_id: str, num_tokens: int) -> BlockIds:
         """Where a request's first tokens are. Its state fits only if it stands just there."""

@@ -1,5 +1,7 @@
-"""The vLLM connector. On the scheduler's side it only forwards to `Imports` and `Exports`."""
+"""The vLLM connector. On the scheduler's side it only forwards to imports, exports and the pool."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +19,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.request import Request
 
 from cluster_api.config import Config
+from kv_transfer.cache import Snapshot
 from kv_transfer.exports import Exports
 from kv_transfer.imports import Imports
 from kv_transfer.jobs import RankAnswers, RankOrders
 from kv_transfer.layout import Layout, fingerprint
+from kv_transfer.pool.directory import follow_pool
+from kv_transfer.pool.orders import PoolOrders
+from kv_transfer.pool.parts import names_for
 from kv_transfer.rank import Rank
 from kv_transfer.vllm_adapter.regions import cache_memory
 from kv_transfer.vllm_adapter.traits import engine_traits
@@ -53,6 +59,8 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
     handshake: Handshake
     imports: Imports
     exports: Exports
+    pool: PoolOrders
+    can_pin: Callable[[Snapshot], bool]
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
@@ -111,6 +119,9 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
         self.handshake = metadata[0]
         self.exports.fingerprint = fingerprint(self.handshake.traits)
+        if (config := baton_config(self._vllm_config).pool).is_used:
+            names = names_for(self.handshake.layout, self.exports.fingerprint)
+            follow_pool(config, names, self.pool.directory.listings)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -133,16 +144,18 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
             self.imports.start(request.request_id)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return Orders(RankOrders(self.exports.take_seals(), *self.imports.take_orders()))
+        pool_jobs = self.pool.take_jobs(time.monotonic(), self.can_pin)
+        return Orders(RankOrders(self.exports.take_seals(), *self.imports.take_orders(), pool_jobs))
 
     def update_connector_output(self, connector_output: Any) -> None:
         answers = connector_output.kv_connector_worker_meta
         of_ranks = answers.of_ranks if answers else []
         self.exports.on_answers(of_ranks)
         self.imports.on_answers(of_ranks)
+        self.pool.on_answers(of_ranks, time.monotonic())
 
     def has_pending_push_work(self) -> bool:
-        return self.exports.is_sealing
+        return self.exports.is_sealing or self.pool.has_work(time.monotonic())
 
     def request_finished_all_groups(self, request: Request, block_ids: Any) -> tuple[bool, None]:
         return False, None

@@ -4,57 +4,71 @@ import time
 from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from cluster_api.keys import CHUNK_TOKENS, floor_to_chunk, pack_tokens
+from cluster_api.keys import floor_to_chunk, pack_tokens
 from cluster_api.proto.generation_pb2 import Reuse
+from cluster_api.proto.snapshot_pb2 import Offer
 from kv_transfer.cache import Match, Snapshot
 from kv_transfer.exports import Exports
 from kv_transfer.imports import Imports
 from kv_transfer.jobs import BlockIds
 from kv_transfer.leases import Leases
+from kv_transfer.pool.orders import PoolOrders
+from kv_transfer.replays import Replay, Replays
 from kv_transfer.retention import Reason
 from kv_transfer.turn import Turn
 from kv_transfer.vllm_adapter.blocks import BlockTables
 from kv_transfer.vllm_adapter.connector import baton_config
+from kv_transfer.vllm_adapter.replay_request import replay_request
 
 # Resuming needs a few more blocks than starting cold. A request that an idle cache keeps turning
 # away would wait forever for them, so it starts cold.
 _MAX_IDLE_LOOKUPS = 3
+_ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 class SnapshotScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        config, num_ranks = (
-            baton_config(self.vllm_config),
-            self.parallel_config.tensor_parallel_size,
-        )
-        self.tables = BlockTables(self.kv_cache_manager)
+        config = baton_config(self.vllm_config)
+        num_ranks, self._retention = self.parallel_config.tensor_parallel_size, config.retention
+        self.tables = BlockTables(self.kv_cache_manager, config.retention.half_life)
         self.cache = self.tables.free.cache
         leases = Leases(config.transfer.lease_seconds, self.tables.pin, self.tables.unpin)
         self.exports = self.connector.exports = Exports(leases, self.tables.block_sizes, num_ranks)
-        self.imports = self.connector.imports = Imports(self.tables, self.block_size, num_ranks)
+        self.pool = self.connector.pool = PoolOrders(
+            config.pool, self.cache, self.tables, num_ranks
+        )
+        self.imports = self.connector.imports = Imports(
+            self.tables, self.block_size, num_ranks, self.pool.on_read
+        )
+        self.connector.can_pin = self._can_pin
+        self.replays = Replays(self.cache)
+        self.is_speculating = self.num_spec_tokens > 0
         self.turns: dict[str, Turn] = {}
         self.need_mamba_block_aligned_split = True  # so that every model's chunks end at cuts
 
     def add_turn(self, request: Request, turn: Turn) -> None:
         """Call before `add_request`."""
+        if overtaken := self.replays.overtake(turn.keys):
+            self.finish_requests(overtaken, RequestStatus.FINISHED_ABORTED)
         self.turns[request.request_id] = turn
         if turn.pull is not None:
             self.imports.expect(request.request_id, turn)
+            if turn.pull.source == Reuse.POOL and not self.pool.is_used:
+                self.imports.add_offer(Offer(lease_id=request.request_id, error="no pool"))
 
     def export(self, lease_id: str, key: bytes) -> bool:
         """Offer a parked snapshot. False if there is none of that key."""
         snapshot = self.cache.get(key)
         if snapshot is None:
             return False
-        snapshot.used_at = now = time.monotonic()
-        rows = range(snapshot.num_tokens)
+        self.cache.use(snapshot)
+        rows, now = range(snapshot.num_tokens), time.monotonic()
         self.exports.offer(lease_id, key, snapshot.num_tokens, rows, snapshot.blocks, now)
         return True
 
@@ -75,6 +89,15 @@ class SnapshotScheduler(Scheduler):
                 turn.export_lease_id = ""
 
     # vLLM's hooks, in the order of a request's life.
+
+    def has_requests(self) -> bool:
+        return self.replays.is_due or bool(super().has_requests())
+
+    def schedule(self, *args: Any) -> SchedulerOutput:
+        if self.replays.is_due and self._has_time_to_spare() and (replay := self.replays.start()):
+            self.turns[replay.id] = Turn(replay.keys, {replay.num_tokens: Reason.ANSWER_END})
+            self.add_request(replay_request(replay))
+        return super().schedule(*args)
 
     def should_schedule(self) -> bool:
         """Collect a sealed offer first: behind the next step, its rows would wait that long."""
@@ -105,11 +128,11 @@ class SnapshotScheduler(Scheduler):
             snapshot, num_tokens = match.resumable, match.num_resumable_tokens
         else:
             snapshot, num_tokens = match.rows, match.num_rows
-        if num_shared is None:
-            self._note_match(turn, match, num_tokens)
+        num_resumed = self.imports.num_planned_tokens(request.request_id) or num_tokens
+        turn.note_lookup(match, num_resumed, not request.skip_reading_external_kv)
         if snapshot is None or num_tokens == 0:
             return self.kv_cache_manager.empty_kv_cache_blocks, 0, 0, False
-        snapshot.used_at = time.monotonic()
+        turn.resumed_key = snapshot.key if num_shared is None else b""
         return (
             self.tables.as_hit(snapshot.blocks, num_tokens, num_shared is None),
             num_tokens,
@@ -123,6 +146,8 @@ class SnapshotScheduler(Scheduler):
         """End a chunk at the next cut. Block edges do not matter: no state is kept at them."""
         start: int = request.num_computed_tokens + num_local + num_external
         cuts = self.turns[request.request_id].cuts
+        if self._is_replay(request) and len(self.requests) > 1:
+            num_new_tokens = min(num_new_tokens, self._retention.replay_step_tokens)
         return min(
             (cut - start for cut in cuts if start < cut < start + num_new_tokens),
             default=num_new_tokens,
@@ -131,12 +156,14 @@ class SnapshotScheduler(Scheduler):
     def _build_kv_connector_meta(self, connector: Any, output: SchedulerOutput) -> Any:
         """The step is decided, and `num_computed_tokens` still says where each request starts."""
         copied: list[Any] = []
+        interval = 0 if self.is_speculating else self._retention.interval_tokens
         for request_id, num_tokens in output.num_scheduled_tokens.items():
-            turn = self.turns[request_id]
+            turn, request = self.turns[request_id], self.requests[request_id]
+            start = request.num_computed_tokens
+            if interval and start % interval == 0 and 0 < start <= request.num_tokens:
+                self._synced_turn(request).cuts.setdefault(start, Reason.INTERVAL)
             if turn.has_started and not turn.cuts and not turn.export_lease_id:
                 continue
-            request = self.requests[request_id]
-            start = request.num_computed_tokens
             if not turn.has_started:
                 self._note_start(request, turn)
             if start in turn.cuts:
@@ -160,6 +187,11 @@ class SnapshotScheduler(Scheduler):
             self._park(
                 turn, num_tokens, self.tables.of_request(request.request_id, num_tokens), reason
             )
+        elif request.status in _ANSWERED and self.is_speculating and not turn.is_probe:
+            last = request.num_tokens - 1
+            self.replays.add(Replay(turn.keys, request.num_prompt_tokens, last, request))
+        if self._is_replay(request):
+            self.replays.end(request.num_computed_tokens)
         del self.turns[request.request_id]
         return super()._free_request(request, delay_free_blocks)
 
@@ -169,28 +201,43 @@ class SnapshotScheduler(Scheduler):
             turn.keys.extend(pack_tokens(request.all_token_ids[len(turn.keys) :]))
         return turn
 
-    def _note_match(self, turn: Turn, match: Match, num_resumed: int) -> None:
-        # vLLM may look several times before there is memory; the last look counts.
-        turn.cuts.pop(num_resumed, None)
-        if not turn.has_started:
-            turn.reuse.source = Reuse.LOCAL if num_resumed else Reuse.NONE
-        if match.num_rows >= num_resumed + CHUNK_TOKENS:
-            # These tokens were seen before, but no state was kept at their end.
-            turn.cuts.setdefault(match.num_rows, Reason.SHARED_PREFIX)
-            turn.reuse.miss_reason = turn.reuse.miss_reason or "no_state"
+    def _is_replay(self, request: Request) -> bool:
+        return self.replays.running is not None and self.replays.running.id == request.request_id
+
+    def _has_time_to_spare(self) -> bool:
+        """Nothing waits for a slot or for memory, and no prompt is being computed."""
+        return (
+            len(self.running) < self.max_num_active_reqs
+            and all(turn.has_started or turn.pull for turn in self.turns.values())
+            and not any(request.is_prefill_chunk for request in self.running)
+            and self.tables.free.num_free_blocks >= self._num_spare_blocks
+        )
+
+    def _can_pin(self, snapshot: Snapshot) -> bool:
+        return self.tables.num_free_without(snapshot.block_ids()) >= self._num_spare_blocks
+
+    @property
+    def _num_spare_blocks(self) -> int:
+        """Left free by background work, so that it preempts no stream."""
+        return len(self.running) and len(self.running) + len(self.tables.is_state)
 
     def _note_start(self, request: Request, turn: Turn) -> None:
         turn.has_started, turn.num_idle_lookups = True, 0
-        turn.reuse.num_cached_tokens = request.num_computed_tokens
-        turn.reuse.miss_reason = turn.reuse.miss_reason or "new_tokens"
-        self.cache.supersede(turn.keys, request.num_computed_tokens - 1)
+        turn.reuse.num_cached_tokens = start = request.num_computed_tokens
+        if self._is_replay(request):
+            return
+        if resumed := self.cache.get(turn.resumed_key):
+            self.cache.use(resumed)
+        is_pulled = turn.reuse.source in (Reuse.PEER, Reuse.POOL)
+        turn.is_extending = resumed.reason == Reason.ANSWER_END if resumed else is_pulled
+        self.cache.supersede(turn.keys, start - (start in turn.cuts))
 
     def _ends_on_exact_state(self, request: Request, turn: Turn) -> bool:
         """Whether the request's blocks hold the state after `num_computed_tokens` known tokens.
 
         A step in flight is counted, and everything that reads the snapshot is queued behind it.
         """
-        is_speculating = self.num_spec_tokens > 0 and request.max_tokens > 1
+        is_speculating = self.is_speculating and request.max_tokens > 1
         return bool(
             turn.has_started
             and not turn.is_probe
@@ -203,27 +250,19 @@ class SnapshotScheduler(Scheduler):
 
     def _keep_state(self, request: Request, turn: Turn, output: SchedulerOutput) -> list[Any]:
         """Copy the state aside before this step moves it on. Returns the blocks now pinned."""
-        start, pool = request.num_computed_tokens, self.tables.pool
-        if self.cache.get(turn.keys.at(start)) or pool.get_num_free_blocks() < sum(
-            self.tables.is_state
-        ):
+        start = request.num_computed_tokens
+        if self.cache.get(turn.keys.at(start)):
             return []
-        blocks, pinned = self.tables.of_request(request.request_id, start), []
-        for ids, is_state in zip(blocks, self.tables.is_state, strict=True):
-            if is_state:
-                self.tables.pin(ids)
-                (target,) = pool.get_new_blocks(1)
-                copy = KVCacheBlockCopy(src_block_id=ids[0], dst_block_id=target.block_id)
-                output.kv_cache_block_copies = [*(output.kv_cache_block_copies or ()), copy]
-                pinned += [pool.blocks[ids[0]], target]
-                ids[0] = target.block_id
-        self._park(turn, start, blocks, turn.cuts[start])
+        blocks = self.tables.of_request(request.request_id, start)
+        pinned = self.tables.copy_states(blocks, output)
+        if pinned or not self.has_mamba_layers:
+            self._park(turn, start, blocks, turn.cuts[start])
         return pinned
 
     def _park(self, turn: Turn, num_tokens: int, blocks: BlockIds, reason: Reason) -> None:
-        key, chain = turn.keys.at(num_tokens), turn.keys.chain[: num_tokens // CHUNK_TOKENS + 1]
-        if self.cache.get(key) is None:
-            self.cache.park(Snapshot(key, num_tokens, chain, blocks, reason, time.monotonic()))
+        snapshot = self.cache.park(turn.keys, num_tokens, blocks, reason)
+        if not turn.is_probe:
+            self.pool.on_parked(snapshot, time.monotonic(), turn.is_extending)
 
     def _offer_progress(self, request: Request, turn: Turn, end: int) -> None:
         """Offer what this step completes, so that the peer pulls while the rest is computed."""

@@ -1,0 +1,48 @@
+"""A damaged handoff is computed again; with nothing to notice the damage, parity fails."""
+
+import pytest
+
+from tests.support.answers import assert_same, prompt_of
+from tests.support.rig import ask
+
+pytestmark = pytest.mark.engine
+
+DAMAGE = ["recurrent", "conv", "page", "swapped"]
+
+
+@pytest.fixture(scope="module")
+def case(shared_rig):
+    shared_rig.reset()
+    prompt = prompt_of(shared_rig.block_size() + 30)
+    return prompt, shared_rig.run(ask(prompt))
+
+
+@pytest.mark.parametrize("fault", [None, "nan"])
+def test_a_sound_handoff_matches_whatever_its_new_blocks_held(rig, case, fault):
+    prompt, cold = case
+    result = rig.handoff(prompt, fault)
+    assert (result.cached, result.source) == (len(prompt) - 1, "PEER")
+    assert_same(result, cold)
+
+
+@pytest.mark.parametrize("fault", [*DAMAGE, "dropped"])
+def test_a_damaged_handoff_is_computed_again(rig, case, fault):
+    prompt, cold = case
+    result = rig.handoff(prompt, fault)
+    assert (result.cached, result.miss) == (0, "pull_failed")
+    assert_same(result, cold)
+
+
+@pytest.mark.parametrize("fault", DAMAGE)
+def test_damage_that_the_checksums_do_not_see_fails_the_parity_test(rig, case, fault):
+    prompt, cold = case
+    result = rig.handoff(prompt, fault, is_guarded=False)
+    assert result.cached == len(prompt) - 1
+    with pytest.raises(AssertionError):
+        assert_same(result, cold)
+
+
+def test_a_handoff_to_an_engine_that_trusts_no_end_state_matches(rig, case):
+    prompt, cold = case
+    rig.pretend_to_speculate()
+    assert_same(rig.handoff(prompt), cold)
