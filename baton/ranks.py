@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from baton.preflight import check_port
 from baton.topology import Topology
 from cluster_api.config import Config
 from cluster_api.errors import UserError
@@ -17,12 +18,15 @@ from kv_transfer.pool.processes import end_with_parent
 _BATON = (sys.executable, "-P", "-m", "baton")
 _TICK_SECONDS = 0.1
 _STOP_SECONDS = 5.0
+_NAME_SECONDS = 60.0
 
 
 def run_ranks(
     command: Sequence[str], config: Config, topology: Topology, flags: Sequence[str]
 ) -> None:
     """`command` is this process's role and options. Ranks take consecutive ports from its own."""
+    if topology.node_rank == 0:
+        _await_own_address(_leader(config, topology))
     ranks = [
         subprocess.Popen(
             [*_BATON, *command, *arguments],
@@ -47,8 +51,7 @@ def run_ranks(
 def rank_arguments(
     config: Config, role: str, topology: Topology, flags: Sequence[str]
 ) -> list[list[str]]:
-    worker = config.worker
-    leader = topology.data_parallel_address or topology.master_addr or config.reachable_host
+    worker, leader = config.worker, _leader(config, topology)
     return [
         [
             f"--name={worker.name or role}-r{rank}",
@@ -71,6 +74,22 @@ def visible_gpus() -> list[str]:
     if visible and count_gpus():
         return visible.split(",")
     return [str(index) for index in range(count_gpus())]
+
+
+def _leader(config: Config, topology: Topology) -> str:
+    return topology.data_parallel_address or topology.master_addr or config.reachable_host
+
+
+def _await_own_address(host: str) -> None:
+    """A new pod's name takes a while to resolve, or still resolves to the pod before it."""
+    deadline = time.monotonic() + _NAME_SECONDS
+    while True:
+        try:
+            return check_port(host, 0)
+        except UserError:
+            if time.monotonic() > deadline:
+                raise UserError(f"node 0 must be at {host}, which is not this machine") from None
+        time.sleep(1)
 
 
 def _own_gpus(topology: Topology, index: int) -> dict[str, str]:
