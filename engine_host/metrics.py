@@ -5,7 +5,7 @@ from functools import partial
 from prometheus_client import Counter, Gauge, Histogram
 
 from cluster_api.proto.generation_pb2 import Reuse
-from cluster_api.proto.worker_pb2 import Load, PullResult, Step
+from cluster_api.proto.worker_pb2 import Hello, Load, PullResult, Step
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
@@ -15,10 +15,18 @@ RESUMED_TOKENS = Counter("baton_worker_resumed_tokens", "Tokens taken from a sna
 PULLS = Counter("baton_worker_pulls", "Pulls that ended", ["outcome"])
 PULLED_BYTES = Counter("baton_worker_pulled_bytes", "Bytes pulled and checked")
 PULL_SECONDS = Histogram("baton_worker_pull_seconds", "Time moving one snapshot", buckets=_SECONDS)
+CHECKSUM_FAILURES = Counter("baton_worker_checksum_failures", "Pulls whose bytes were wrong")
 EXPIRED_LEASES = Counter("baton_worker_expired_leases", "Leases that nobody released")
 EVICTIONS = Counter("baton_worker_evictions", "Parked snapshots that gave way")
 REQUESTS = Gauge("baton_worker_requests", "Requests in the engine", ["state"])
 CACHE_BYTES = Gauge("baton_worker_cache_bytes", "One rank's cache memory", ["use"])
+ROLE = Gauge("baton_worker_role", "1 for the role that this worker has now", ["role"])
+
+# A series that first appears at 1 shows no increase.
+for _outcome in ("pulled", "failed", "unneeded"):
+    PULLS.labels(_outcome)
+for _source in ("local", "peer", "pool"):
+    RESUMED_TOKENS.labels(_source)
 
 
 def record_step(step: Step) -> None:
@@ -28,7 +36,8 @@ def record_step(step: Step) -> None:
 
 
 def record_reuse(reuse: Reuse) -> None:
-    RESUMED_TOKENS.labels(Reuse.Source.Name(reuse.source).lower()).inc(reuse.num_cached_tokens)
+    if reuse.num_cached_tokens:
+        RESUMED_TOKENS.labels(Reuse.Source.Name(reuse.source).lower()).inc(reuse.num_cached_tokens)
 
 
 def record_pull(result: PullResult) -> None:
@@ -36,6 +45,13 @@ def record_pull(result: PullResult) -> None:
     PULLED_BYTES.inc(result.moved_bytes)
     if result.outcome == PullResult.PULLED:
         PULL_SECONDS.observe(result.seconds)
+    elif "checksum mismatch" in result.error:
+        CHECKSUM_FAILURES.inc()
+
+
+def watch_role(hello: Hello) -> None:
+    ROLE.labels("prefill").set_function(lambda: hello.role == "prefill")
+    ROLE.labels("decode").set_function(lambda: hello.role == "decode")
 
 
 def watch_load(latest: Load) -> None:

@@ -1,5 +1,6 @@
 """A span and a log line for each attempt on this worker."""
 
+import logging
 import time
 from dataclasses import dataclass
 
@@ -7,6 +8,9 @@ from cluster_api.logs import log_request
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import PullResult
 from cluster_api.tracing import Span
+from kv_transfer.turn import Turn
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,34 +27,38 @@ class Origin:
 
 
 class AttemptTrace:
-    def __init__(self, origin: Origin, is_prefill: bool) -> None:
-        self._origin, self._kind = origin, "prefill" if is_prefill else "decode"
+    """Says nothing of the worker's own probes."""
+
+    def __init__(self, origin: Origin, turn: Turn) -> None:
+        self._origin, self._turn = origin, turn
+        self._kind = "prefill" if turn.export_lease_id else "decode"
         self._span = Span(self._kind, origin.traceparent, started_at=origin.received_at)
-        self._pull_error = ""
 
     def on_pull(self, result: PullResult) -> None:
         """Its pieces are spread over the prefill; the span shows their sum, at the end."""
         if result.outcome != PullResult.UNNEEDED:
-            now, self._pull_error = time.time(), result.error
-            moved = {"moved_bytes": result.moved_bytes}
+            now, moved = time.time(), {"moved_bytes": result.moved_bytes}
             self._span.stage("pull", now - result.seconds, now, moved, result.error)
+        if result.error:
+            logger.warning("pull for %s failed: %r", self._origin.request_id, result.error)
 
-    def end(self, last: pb.Output | None, reuse: pb.Reuse) -> None:
+    def end(self, last: pb.Output | None) -> None:
         """`last` is None for an attempt that was aborted."""
+        if self._turn.is_probe:
+            return  # a span that never ends is never sent
         finish = pb.Finish.Name(last.finish).removeprefix("FINISH_") if last else "aborted"
-        request_id, error = self._origin.request_id, last.error.message if last else ""
+        request_id, reuse = self._origin.request_id, self._turn.reuse
         facts: dict[str, str | int] = {
             "outcome": finish.lower(),
             "resumed_tokens": reuse.num_cached_tokens,
             "moved_bytes": reuse.moved_bytes,
             "miss_reason": reuse.miss_reason,
         }
-        self._span.end({"request_id": request_id, **facts}, error)
+        self._span.end({"request_id": request_id, **facts}, last.error.message if last else "")
         log_request(
             f"{self._kind} ended",
             request_id,
             trace_id=self._span.trace_id,
             **facts,
             seconds=time.time() - self._origin.received_at,
-            error=error or self._pull_error,
         )

@@ -43,12 +43,11 @@ class VllmMetrics:
         self._update, scheduler.update_from_output = scheduler.update_from_output, self._on_output
 
     def _on_add(self, request: Any) -> None:
-        self._tracked[request.request_id] = _Tracked(
-            self._scheduler.turns[request.request_id],
-            request.num_tokens,
-            request.max_tokens,
-            RequestStateStats(arrival_time=time.time()),
-        )
+        turn = self._scheduler.turns[request.request_id]
+        if not turn.is_probe:
+            stats = RequestStateStats(arrival_time=time.time())
+            tracked = _Tracked(turn, request.num_tokens, request.max_tokens, stats)
+            self._tracked[request.request_id] = tracked
         self._add(request)
 
     def _on_finish(self, *args: Any, **options: Any) -> Any:

@@ -27,10 +27,9 @@ const CHARTS = [
 export const charts = (intervals) =>
   CHARTS.map((chart) =>
     html("div", "panel",
-      html("div", "title",
-        html("h2", "", chart.title),
-        html("span", "legend", ...legend(chart.series.map((one) => [one.colour, one.name])))),
-      plot(chart, intervals)));
+      html("h2", "", chart.title),
+      plot(chart, intervals),
+      html("span", "legend", ...legend(chart.series.map((one) => [one.colour, one.name])))));
 
 function plot({ title, format, series, isStacked }, intervals) {
   const rows = intervals.map((interval) => series.map((one) => one.value(interval)));
