@@ -1,0 +1,97 @@
+"""Tokens that a real `baton router` process relays for each second of its CPU time.
+
+    python -m benchmarks.routing.relay [--streams 64]
+
+Stand-in workers make one token for each stream every 20 ms, and a stand-in gateway reads them.
+"""
+
+import argparse
+import asyncio
+import json
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+import psutil
+import uvloop
+
+from baton.local import free_ports
+from cluster_api.proto import generation_pb2 as pb
+from cluster_api.proto.router_pb2 import RelayRequests
+from cluster_api.proto.router_pb2_grpc import RouterStub
+from cluster_api.proto.worker_pb2 import Commands, Hello, Load, Report, Step
+from cluster_api.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+
+HOST, NUM_WORKERS, STEP_SECONDS, NUM_OUTPUT_TOKENS = "127.0.0.1", 4, 0.02, 400
+
+
+class StandIn(WorkerServicer):
+    def __init__(self, name: str, max_running: int) -> None:
+        self._hello = Hello(worker_id=name, role="decode", max_running=max_running)
+
+    async def Session(self, batches: AsyncIterator[Commands], _: Any) -> AsyncIterator[Report]:
+        left: dict[str, int] = {}
+
+        async def read() -> None:
+            async for batch in batches:
+                submits = (each.submit for each in batch.commands if each.HasField("submit"))
+                left.update({submit.attempt_id: NUM_OUTPUT_TOKENS for submit in submits})
+
+        reader = asyncio.create_task(read())
+        yield Report(hello=self._hello)
+        while not reader.done():
+            await asyncio.sleep(STEP_SECONDS)
+            step = Step(num_decodes=len(left), seconds=STEP_SECONDS)
+            report = Report(step=step, load=Load(num_running=len(left)))
+            for name in list(left):
+                left[name] -= 1
+                finish = pb.FINISH_NONE if left[name] else pb.FINISH_LENGTH
+                report.outputs.add(request_id=name, token_ids=[1000], finish=finish)
+                if finish:
+                    del left[name]
+            yield report
+
+
+async def relay(port: int, router: psutil.Process, num_streams: int) -> dict[str, float]:
+    async with grpc.aio.insecure_channel(f"{HOST}:{port}") as channel:
+        call = RouterStub(channel).Relay(wait_for_ready=True)
+        await call.read()
+        before, num_tokens, num_ended = sum(router.cpu_times()[:2]), 0, 0
+        requests = [
+            pb.GenerateRequest(request_id=str(i), token_ids=[i] * 32) for i in range(num_streams)
+        ]
+        await call.write(RelayRequests(requests=requests))
+        while num_ended < num_streams:
+            for output in (await call.read()).outputs:
+                num_tokens += len(output.token_ids)
+                num_ended += bool(output.finish)
+        seconds = sum(router.cpu_times()[:2]) - before
+    assert num_tokens == num_streams * NUM_OUTPUT_TOKENS
+    return {"tokens": num_tokens, "tokens_per_cpu_second": round(num_tokens / seconds)}
+
+
+async def main(num_streams: int) -> None:
+    (port, *_), servers, flags = free_ports(HOST, 1), [], []
+    for number in range(NUM_WORKERS):
+        servers.append(server := grpc.aio.server())
+        add_WorkerServicer_to_server(StandIn(f"decode-{number}", num_streams), server)
+        flags.append(f"--worker={HOST}:{server.add_insecure_port(f'{HOST}:0')}")
+        await server.start()
+    command = [sys.executable, "-m", "baton", "router", f"--port={port}", *flags]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as router:
+        try:
+            async with asyncio.timeout(120):
+                result = await relay(port, psutil.Process(router.pid), NUM_WORKERS * num_streams)
+        finally:
+            router.terminate()
+    print(json.dumps({"streams_per_worker": num_streams, **result}))
+    for server in servers:
+        await server.stop(None)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=64, help="on each of four workers")
+    uvloop.run(main(parser.parse_args().streams))

@@ -1,0 +1,91 @@
+"""Placement time, its scaling, and the index's memory.
+
+python -m benchmarks.routing.speed
+"""
+
+import gc
+import json
+import os
+import time
+
+import numpy as np
+import psutil
+
+from baton.simulation.hardware import Hardware
+from cluster_api.config import Config
+from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
+from cluster_api.proto.generation_pb2 import GenerateRequest
+from cluster_api.proto.worker_pb2 import Load, Report, SnapshotInfo
+from router.dispatch import Dispatcher, Ticket
+from router.fleet import Fleet, Worker
+from router.index import SnapshotIndex
+
+NUM_ENTRIES, NUM_SESSIONS, NUM_TURN_TOKENS = 1_000_000, 32, 650
+RANDOM = np.random.default_rng(0)
+
+
+def draw(num_tokens: int) -> bytes:
+    return RANDOM.integers(0, 160_000, num_tokens, dtype="<u4").tobytes()
+
+
+def snapshot_of(packed: bytes) -> SnapshotInfo:
+    keys = PrefixKeys(packed)
+    return SnapshotInfo(key=keys.at(len(keys)), anchor=keys.chain[-1], num_tokens=len(keys))
+
+
+def fill(index: SnapshotIndex, holders: list[str], count: int) -> None:
+    """With the costliest entries: no two share a key or an anchor."""
+    for holder in holders:
+        lengths = RANDOM.integers(CHUNK_TOKENS, 200_000, count // len(holders)).tolist()
+        infos = (
+            SnapshotInfo(key=os.urandom(16), anchor=os.urandom(16), num_tokens=length)
+            for length in lengths
+        )
+        index.update(holder, (), infos)
+
+
+def time_placement(num_tokens: int, num_workers: int, num_requests: int) -> dict[str, float]:
+    """From tokens to a booked plan. Every worker holds a shared first fifth; one holds the rest."""
+    fleet, hardware, shared = Fleet(), Hardware(), draw(num_tokens // 5)
+    dispatcher, prefix = Dispatcher(Config(), fleet), snapshot_of(shared)
+    for number in range(num_workers):
+        role = "decode" if number % 4 else "prefill"
+        hello = getattr(hardware, role).hello(f"{role}-{number}", role)
+        fleet.join(worker := Worker("", hello, lambda command: None))
+        load = Load(num_running=int(RANDOM.integers(40 if number % 4 else 2)))
+        fleet.on_report(worker, Report(hello=hello, stored=[prefix], load=load))
+    fill(dispatcher.survey.index, list(fleet.workers), 400 * num_workers)
+    decoders = [worker for worker in fleet.serving() if worker.hello.role == "decode"]
+    histories = [shared + draw(num_tokens * 4 // 5 - NUM_TURN_TOKENS) for _ in range(NUM_SESSIONS)]
+    for number, history in enumerate(histories):
+        fleet.on_report(decoders[number % len(decoders)], Report(stored=[snapshot_of(history)]))
+    seconds, plans = [], []
+    for number in range(num_requests):
+        prompt = histories[number % NUM_SESSIONS] + draw(NUM_TURN_TOKENS)
+        ticket = Ticket(GenerateRequest(packed_token_ids=prompt), plans.append, print)
+        started = time.thread_time()
+        dispatcher.submit(ticket)
+        seconds.append(time.thread_time() - started)
+        dispatcher.finish(ticket)
+    assert [plan.num_cached_tokens for plan in plans] == [len(histories[0]) // 4] * num_requests
+    p50, p99 = np.percentile(seconds, [50, 99]) * 1000
+    return {"tokens": num_tokens, "workers": num_workers, "p50_ms": p50, "p99_ms": p99}
+
+
+def measure_index() -> dict[str, float]:
+    gc.collect()
+    before, index = psutil.Process().memory_info().rss, SnapshotIndex()
+    fill(index, [f"decode-{number}" for number in range(250)], NUM_ENTRIES)
+    return {"entries": len(index), "rss_mb": (psutil.Process().memory_info().rss - before) / 1e6}
+
+
+def main() -> None:
+    results = [measure_index(), time_placement(100_000, 256, 1000)]
+    for size in ((10_000, 256), (1_000_000, 256), (100_000, 26), (100_000, 2560)):
+        results.append(time_placement(*size, num_requests=100))
+    for result in results:
+        print(json.dumps({name: round(value, 2) for name, value in result.items()}))
+
+
+if __name__ == "__main__":
+    main()
