@@ -9,9 +9,9 @@ the model: workers of different weights or layouts never exchange them.
 
 import struct
 from collections.abc import Iterable, Sequence
-from hashlib import sha256
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
 from cluster_api.proto.generation_pb2 import GenerateRequest
@@ -19,6 +19,10 @@ from cluster_api.proto.generation_pb2 import GenerateRequest
 CHUNK_TOKENS = 64
 KEY_BYTES = 16
 _TOKEN_BYTES = 4
+_CHUNK = struct.Struct(f"{CHUNK_TOKENS * _TOKEN_BYTES}s")
+# Starting a hash costs more than feeding it a chunk, so one hash runs through several.
+_SEGMENT_CHUNKS = 15
+_SEGMENT_TOKENS = _SEGMENT_CHUNKS * CHUNK_TOKENS
 
 
 def pack_tokens(tokens: Sequence[int] | NDArray[np.integer]) -> bytes:
@@ -41,9 +45,9 @@ class PrefixKeys:
         self._packed = b""
         self._media: dict[int, list[tuple[int, bytes]]] = {}
         for offset, digest in sorted(media):
-            mark = struct.pack("<I", offset) + sha256(digest.encode()).digest()
-            self._media.setdefault(offset // CHUNK_TOKENS, []).append((offset, mark))
-        self.chain = [sha256(b"baton prefix 1\0" + salt.encode()).digest()[:KEY_BYTES]]
+            mark = struct.pack("<I", offset) + blake3(digest.encode()).digest()
+            self._media.setdefault(offset // _SEGMENT_TOKENS, []).append((offset, mark))
+        self.chain = [blake3(b"baton prefix 2\0" + salt.encode()).digest(KEY_BYTES)]
         """`chain[i]` is the key of the first `i` chunks."""
         self.extend(packed)
 
@@ -58,30 +62,33 @@ class PrefixKeys:
 
     def extend(self, packed: bytes) -> None:
         self._packed += packed
-        chunks, key = range(len(self.chain) - 1, len(self) // CHUNK_TOKENS), self.chain[-1]
-        data, size, count = self._packed, CHUNK_TOKENS * _TOKEN_BYTES, bytes([CHUNK_TOKENS])
-        for chunk in chunks:
-            if chunk in self._media:
-                key = self._step(chunk, CHUNK_TOKENS)
-            else:  # `_step` again, without the calls: this loop is most of a placement's time
-                start = chunk * size
-                key = sha256(key + count + data[start : start + size]).digest()[:KEY_BYTES]
-            self.chain.append(key)
+        data, chain, num_chunks = self._packed, self.chain, len(self) // CHUNK_TOKENS
+        while (done := len(chain) - 1) < num_chunks:
+            segment, rest = divmod(done, _SEGMENT_CHUNKS)
+            if rest or segment in self._media:
+                chain.append(self._hash((done + 1) * CHUNK_TOKENS))
+                continue
+            # The same keys as `_hash` gives, from one pass. This is most of a placement's time.
+            end = min(done + _SEGMENT_CHUNKS, num_chunks)
+            chunks = _CHUNK.iter_unpack(data[done * _CHUNK.size : end * _CHUNK.size])
+            update = blake3(chain[-1]).update
+            chain += [update(chunk).digest(KEY_BYTES) for (chunk,) in chunks]
 
     def at(self, num_tokens: int) -> bytes:
         if not 0 <= num_tokens <= len(self):
             raise IndexError(f"no key for {num_tokens} of {len(self)} tokens")
         chunk, rest = divmod(num_tokens, CHUNK_TOKENS)
-        return self._step(chunk, rest) if rest else self.chain[chunk]
+        return self._hash(num_tokens) if rest else self.chain[chunk]
 
-    def _step(self, chunk: int, count: int) -> bytes:
-        start = chunk * CHUNK_TOKENS
-        tokens = self._packed[start * _TOKEN_BYTES : (start + count) * _TOKEN_BYTES]
-        # The count comes first, so that no run of tokens can pass for an image's mark.
-        data = b"%b%c%b" % (self.chain[chunk], count, tokens)
-        if chunk in self._media:
-            data += b"".join(mark for at, mark in self._media[chunk] if at < start + count)
-        return sha256(data).digest()[:KEY_BYTES]
+    def _hash(self, num_tokens: int) -> bytes:
+        """Of the key at the segment's start, and the tokens since."""
+        segment = (num_tokens - 1) // _SEGMENT_TOKENS
+        tokens = self._packed[segment * _SEGMENT_TOKENS * _TOKEN_BYTES : num_tokens * _TOKEN_BYTES]
+        data = self.chain[segment * _SEGMENT_CHUNKS] + tokens
+        if marks := b"".join(mark for at, mark in self._media.get(segment, ()) if at < num_tokens):
+            # As the hash's key, so that no run of tokens can pass for an image's mark.
+            return blake3(data, key=blake3(marks).digest()).digest(KEY_BYTES)
+        return blake3(data).digest(KEY_BYTES)
 
 
 def count_shared_tokens(first: Sequence[bytes], second: Sequence[bytes]) -> int:

@@ -9,6 +9,7 @@ Keys are held as 64-bit hashes. A collision costs one failed pull: workers check
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import compress, count
 from typing import NamedTuple
 
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
@@ -67,9 +68,8 @@ class SnapshotIndex:
         """Each holder's longest snapshot that leaves at least one token to compute."""
         found: dict[str, Resumable] = {}
         num_tokens = len(keys)
-        for chunk, tails in enumerate(map(self._tails.get, map(hash, keys.chain))):
-            if tails is None:
-                continue
+        for chunk in compress(count(), map(self._tails.__contains__, map(hash, keys.chain))):
+            tails = self._tails[hash(keys.chain[chunk])]
             for tail in sorted(set(tails)) if len(tails) < CHUNK_TOKENS else range(CHUNK_TOKENS):
                 if (length := chunk * CHUNK_TOKENS + tail) < num_tokens:
                     key = keys.at(length)

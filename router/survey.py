@@ -1,7 +1,6 @@
 """What the router knows of the workers: their snapshots, speeds and loads."""
 
 import logging
-from operator import attrgetter
 
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.proto.generation_pb2 import ROUTE_LOCAL
@@ -52,7 +51,7 @@ class Survey:
         ledger = self.ledgers.get(worker)
         if ledger is None:
             kind = worker.group, worker.hello.tensor_parallel_size
-            model = self._models.setdefault(kind, CostModel(worker.hello))
+            model = self._models[kind] = self._models.get(kind) or CostModel(worker.hello)
             ledger = self.ledgers[worker] = Ledger(worker.hello, worker.group, model, now)
         if report.HasField("hello"):
             ledger.describe(report.hello)
@@ -86,12 +85,12 @@ class Survey:
             size = len(keys), entry.num_output_tokens
             need = Need(*size, request.route, resumable, rows, num_queued)
         views = self.views()
-        draining = {ledger.view for ledger in self.ledgers.values()}.difference(views)
+        draining = [ledger.view for worker, ledger in self.ledgers.items() if worker.is_draining]
         if entry.ticket.weights is not None:
             # An answer goes on with the weights that began it, while any worker has them.
             same = {w.id for w in self.ledgers if _weights(w) == entry.ticket.weights}
             views = [view for view in views if view.id in same] or views
-        return need, place(views, need, self._config, sorted(draining, key=attrgetter("id")))
+        return need, place(views, need, self._config, draining)
 
     def book(self, entry: Entry, need: Need, plan: Plan) -> None:
         """Count a plan's work against its workers, and ask for states where prompts part."""
