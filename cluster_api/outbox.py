@@ -20,8 +20,9 @@ class Outbox(Generic[Item]):
 
     def put(self, item: Item) -> None:
         if not self._closed:
+            if not self._items:
+                self._wakeup.set()
             self._items.append(item)
-            self._wakeup.set()
 
     def close(self) -> None:
         """Batches end after what is already here."""

@@ -16,6 +16,10 @@ class RetryBudget:
     def is_spent(self) -> bool:
         return len(self._losses) >= MAX_LOST_WORKERS
 
+    @property
+    def is_whole(self) -> bool:
+        return not self._losses
+
     def charge(self, worker: Worker) -> None:
         """A drain is nobody's fault, and the ranks of one failure domain die as one."""
         domain = worker.hello.failure_domain or worker.id

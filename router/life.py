@@ -65,7 +65,8 @@ class RequestLife:
         self._deadline: Timer | None = None
         self._retry: Timer | None = None
         self._patient_until = float("-inf")
-        self._suspended_id = ""
+        self._request_id, self._suspended_id = request.request_id, ""
+        self._steady_id: str | None = None
         self.has_ended = False
 
     def start(self) -> None:
@@ -121,6 +122,14 @@ class RequestLife:
         if output.request_id != self._claims.decode_id:
             self._on_prefill_output(output)
             return
+        if self._steady_id == self._claims.decode_id and not output.finish:
+            # Nearly every output comes this way, and nothing below concerns it.
+            self._request.output_token_ids.extend(output.token_ids)
+            output.request_id = self._request_id
+            self._emit(output)
+            return
+        if output.token_ids and self._budget.is_whole:
+            self._steady_id = output.request_id
         if output.finish:
             self._claims.forget(output.request_id)
         self._request.output_token_ids.extend(output.token_ids)
