@@ -4,53 +4,49 @@ import contextlib
 import logging
 import queue
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
-from cluster_api.proto import generation_pb2 as pb
-from cluster_api.proto.worker_pb2 import Command, Hello, Load, PullResult
+from cluster_api.config import Config
+from cluster_api.proto.generation_pb2 import Output
+from cluster_api.proto.worker_pb2 import Command, Hello, Submit
 from engine_host import metrics
+from engine_host.attempts import Attempts
+from engine_host.drain import Drain
 from engine_host.engine import Engine
 from engine_host.outputs import to_output
-from engine_host.requests import Prepared
+from engine_host.prober import Prober
+from engine_host.probes import canary_probe, to_canary, warm_up_rounds
+from engine_host.reporter import HEARTBEAT_SECONDS, Reporter
+from engine_host.requests import RequestBuilder
 from engine_host.session import RouterSession
-from engine_host.status import measure_load
-from engine_host.steps import StepMeter
+from engine_host.watchdog import Watchdog
 from kv_transfer.rank import Rank
-from kv_transfer.turn import Turn
 
 logger = logging.getLogger(__name__)
 
-_HEARTBEAT_SECONDS = 0.25
 # While requests only wait. A pull in this process wakes the loop; a rank in another cannot.
 _POLL_SECONDS = 0.02
 _RANK_POLL_SECONDS = 0.002
 
 
-@dataclass
-class _Attempt:
-    session: RouterSession
-    turn: Turn
-    is_prefill: bool
-    has_answered: bool = False
-    length_limit: int = 0
-    """Once suspended: the length, prompt included, at which it would really have ended."""
-
-
 class Host:
-    """Only `call` and `stop` are for other threads."""
+    """Only `call`, `stop` and `is_draining` are for other threads."""
 
-    def __init__(self, engine: Engine, hello: Hello) -> None:
-        self._engine, self._scheduler, self._hello = engine, engine.scheduler, hello
+    def __init__(
+        self, config: Config, engine: Engine, hello: Hello, builder: RequestBuilder
+    ) -> None:
+        self._config, self._hello = config, hello
+        self._engine, self._scheduler = engine, engine.scheduler
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._sessions: list[RouterSession] = []
-        self._attempts: dict[str, _Attempt] = {}
-        self._meter = StepMeter(engine.scheduler)
-        self._load = Load()
-        self._reported_at = 0.0
+        self.attempts = Attempts(engine)
+        self._prober = Prober(engine, self.attempts, builder)
+        self._reporter = Reporter(engine, hello, self._sessions, self._prober)
+        self._watchdog = Watchdog(config.health.hang_seconds, self._reporter.say_busy)
+        self._drain: Drain | None = None
         self._is_stopping = False
+        self._num_idle_steps = 0
         self._scheduler.pool.writer = hello.worker_id
-        metrics.watch_load(self._load)
         Rank.on_progress = lambda: self.call(lambda: None)
         if engine.group:
             engine.group.listen(Rank.on_progress)
@@ -62,81 +58,115 @@ class Host:
     def stop(self) -> None:
         self._is_stopping = True
 
+    @property
+    def is_draining(self) -> bool:
+        return self._drain is not None
+
+    def warm_up(self) -> None:
+        """Call before any session opens. It leaves nothing parked."""
+        if self._config.health.warm_up:
+            is_cpu = self._engine.vllm_config.device_config.device_type == "cpu"
+            for submits in warm_up_rounds(self._hello, is_cpu):
+                self._run_round(submits)
+        self._hello.first_canary.CopyFrom(to_canary(self._run_round([self._canary()])))
+        while self._engine.has_work:
+            self._advance()
+        self._evict_parked()
+        self._scheduler.cache.take_changes()
+
     def run(self) -> None:
-        poll_seconds = (
-            _POLL_SECONDS if self._hello.tensor_parallel_size == 1 else _RANK_POLL_SECONDS
-        )
-        num_idle_steps = 0
+        """Returns after `stop`, or when a drain is over."""
         while not self._is_stopping:
-            wait_seconds = poll_seconds if self._engine.has_work else _HEARTBEAT_SECONDS
-            # A step that only collects a finished pull makes the next one worth running.
-            is_busy = self._engine.has_work and num_idle_steps < 3
-            if self._obey_inbox(0 if is_busy else wait_seconds):
-                num_idle_steps = 0
-            metrics.EXPIRED_LEASES.inc(len(self._scheduler.exports.expire(time.monotonic())))
-            if self._engine.has_work:
-                outputs, did_compute = self._engine.step()
-                has_progress = did_compute or outputs or self._scheduler.finished_recving_kv_req_ids
-                num_idle_steps = 0 if has_progress else num_idle_steps + 1
-                self._collect_transfers()
-                for output in outputs:
-                    self._deliver(to_output(output))
-            self._collect_transfers()
-            self._report()
+            self._advance()
+            if (outputs := self._prober.take_outputs()) is not None:
+                for session in self._sessions:
+                    session.report.canary.CopyFrom(to_canary(outputs))
+            if self._drain:
+                self._tend_drain(self._drain)
+            self._reporter.report(self.is_draining)
 
     def open(self, session: RouterSession) -> None:
         self._sessions.append(session)
 
     def close(self, session: RouterSession) -> None:
         self._sessions.remove(session)
-        for attempt_id in [
-            i for i, attempt in self._attempts.items() if attempt.session is session
-        ]:
-            self._abort(attempt_id)
+        for attempt_id in self.attempts.of_session(session):
+            self.attempts.abort(attempt_id)
         for lease_id in session.lease_ids:
             self._scheduler.end_lease(lease_id)
 
-    def submit(self, session: RouterSession, prepared: Prepared) -> None:
-        request, turn = prepared.request, prepared.turn
-        self._attempts[request.request_id] = _Attempt(session, turn, bool(turn.export_lease_id))
-        if turn.export_lease_id:
-            session.lease_ids.add(turn.export_lease_id)
-            if self._scheduler.export(turn.export_lease_id, prepared.prefix_key):
-                if turn.pull is not None:
-                    session.report.pulls.add(
-                        attempt_id=request.request_id, outcome=PullResult.UNNEEDED
-                    )
-                turn.reuse = pb.Reuse(num_cached_tokens=request.num_tokens, source=pb.Reuse.LOCAL)
-                self._deliver(pb.Output(request_id=request.request_id, finish=pb.FINISH_LENGTH))
-                return
-        self._scheduler.add_turn(request, turn)
-        self._engine.core.add_request(request)
+    def drain(self) -> None:
+        if self._drain is None:
+            logger.info("draining")
+            self._drain = Drain(time.monotonic() + self._config.health.drain_seconds)
 
     def obey(self, session: RouterSession, command: Command) -> None:
         match command.WhichOneof("kind"):
             case "abort":
-                self._abort(command.abort)
+                self.attempts.abort(command.abort)
             case "suspend":
-                self._suspend(command.suspend)
+                self.attempts.suspend(command.suspend)
             case "export":
-                session.lease_ids.add(command.export.lease_id)
-                if not self._scheduler.export(command.export.lease_id, command.export.key):
-                    self._scheduler.exports.refuse(
-                        command.export.lease_id, "the snapshot was evicted"
-                    )
+                lease_id = command.export.lease_id
+                session.lease_ids.add(lease_id)
+                if not self._scheduler.export(lease_id, command.export.key):
+                    self._scheduler.exports.refuse(lease_id, "the snapshot was evicted")
             case "release":
                 session.lease_ids.discard(command.release)
                 self._scheduler.end_lease(command.release)
             case "offer":
                 self._scheduler.imports.add_offer(command.offer)
+            case "keep":
+                if not self._scheduler.keep(command.keep.key, command.keep.num_tokens):
+                    session.report.not_kept.append(command.keep.key)
             case "resync":
                 session.needs_hello = True
             case "purge":
-                for snapshot in list(self._scheduler.cache):
-                    self._scheduler.cache.evict(snapshot)
+                self._evict_parked()
                 self._scheduler.pool.purge()
             case "distrust":
                 self._scheduler.pool.distrust(command.distrust)
+                if command.distrust == self._hello.worker_id:
+                    self._evict_parked()
+            case "set_role" if command.set_role in ("prefill", "decode"):
+                logger.info("taking the role %s", command.set_role)
+                self._hello.role = command.set_role
+                for each in self._sessions:
+                    each.needs_hello = True
+            case "drain":
+                self.drain()
+            case "dismiss":
+                session.is_dismissed = True
+            case "canary" if not self._prober.is_running:
+                self._prober.start([self._canary()])
+
+    def _advance(self) -> None:
+        self._watchdog.beat()
+        if not self._engine.has_work:
+            wait_seconds = 0 if self._prober.is_running else HEARTBEAT_SECONDS
+        elif self._num_idle_steps < 3:
+            wait_seconds = 0  # a step that only collects a pull makes the next worth running
+        else:
+            is_alone = self._hello.tensor_parallel_size == 1
+            wait_seconds = _POLL_SECONDS if is_alone else _RANK_POLL_SECONDS
+        if self._obey_inbox(wait_seconds):
+            self._num_idle_steps = 0
+        metrics.EXPIRED_LEASES.inc(len(self._scheduler.exports.expire(time.monotonic())))
+        if self._engine.has_work:
+            self._step()
+        self._collect_transfers()
+
+    def _step(self) -> None:
+        outputs, did_compute = self._engine.step()
+        has_progress = did_compute or outputs or self._scheduler.finished_recving_kv_req_ids
+        self._num_idle_steps = 0 if has_progress else self._num_idle_steps + 1
+        self._collect_transfers()
+        for output in outputs:
+            if output.num_nans_in_logits:
+                logger.error("the logits of %s hold NaN", output.request_id)
+                for session in self._sessions:
+                    session.report.fault = "its logits held NaN"
+            self.attempts.deliver(to_output(output))
 
     def _obey_inbox(self, wait_seconds: float) -> bool:
         actions = []
@@ -147,78 +177,34 @@ class Host:
             action()
         return bool(actions)
 
-    def _abort(self, attempt_id: str) -> None:
-        if self._attempts.pop(attempt_id, None):
-            self._engine.core.abort_requests([attempt_id])
-
-    def _suspend(self, attempt_id: str) -> None:
-        attempt, request = self._attempts.get(attempt_id), self._scheduler.requests.get(attempt_id)
-        if attempt is None or request is None or attempt.length_limit:
-            return
-        if attempt.is_prefill or not request.num_computed_tokens or not attempt.has_answered:
-            self._engine.core.abort_requests([attempt_id])
-            self._deliver(pb.Output(request_id=attempt_id, finish=pb.FINISH_SUSPENDED))
-        else:
-            # Ending by length leaves the last token unfed, which is the state a successor needs.
-            limit = request.num_prompt_tokens + request.max_tokens
-            attempt.length_limit = min(limit, self._hello.max_tokens)
-            request.max_tokens = min(request.max_tokens, request.num_output_tokens + 1)
-
-    def _deliver(self, output: pb.Output) -> None:
-        attempt = self._attempts.get(output.request_id)
-        if attempt is None:
-            return
-        if not attempt.has_answered and output.finish != pb.FINISH_SUSPENDED:
-            attempt.has_answered = True
-            output.reuse.CopyFrom(attempt.turn.reuse)
-            metrics.record_reuse(output.reuse)
-        if attempt.is_prefill:
-            del output.token_ids[:]
-        if output.finish == pb.FINISH_LENGTH and len(attempt.turn.keys) < attempt.length_limit:
-            output.finish = pb.FINISH_SUSPENDED
-        if output.finish:
-            del self._attempts[output.request_id]
-        attempt.session.report.outputs.append(output)
-
     def _collect_transfers(self) -> None:
         for result in self._scheduler.imports.take_results():
-            metrics.record_pull(result)
-            if attempt := self._attempts.get(result.attempt_id):
-                attempt.session.report.pulls.append(result)
-                if result.error:
-                    logger.warning("pull for %s failed: %r", result.attempt_id, result.error)
+            self.attempts.deliver_pull(result)
         for offer in self._scheduler.exports.take_offers():
             for session in self._sessions:
                 if offer.lease_id in session.lease_ids:
                     session.report.offers.append(offer)
 
-    def _report(self) -> None:
-        evicted, stored = self._scheduler.cache.take_changes()
-        directory = self._scheduler.pool.directory
-        unpooled, pooled = directory.take_changes()
-        metrics.EVICTIONS.inc(len(evicted))
-        step, now = self._meter.take(), time.monotonic()
-        if step:
-            metrics.record_step(step)
-        load = measure_load(self._engine)
-        is_due = load != self._load or now - self._reported_at >= _HEARTBEAT_SECONDS
-        if is_due:
-            self._load.CopyFrom(load)
-            self._reported_at = now
-        for session in self._sessions:
-            report = session.report
-            if session.needs_hello:
-                session.needs_hello = False
-                report.hello.CopyFrom(self._hello)
-                report.stored.extend(snapshot.info() for snapshot in self._scheduler.cache)
-                report.pooled.extend(directory.infos())
-            else:
-                report.evicted.extend(evicted)
-                report.stored.extend(snapshot.info() for snapshot in stored)
-                report.pooled.extend(pooled)
-            report.unpooled.extend(unpooled)
-            if step:
-                report.step.CopyFrom(step)
-            if is_due or report.ListFields():
-                report.load.CopyFrom(load)
-                session.flush()
+    def _tend_drain(self, drain: Drain) -> None:
+        now = time.monotonic()
+        if drain.is_overdue(now):
+            for session in self._sessions:
+                for attempt_id in self.attempts.of_session(session):
+                    self.attempts.suspend(attempt_id)
+        self._scheduler.pool.flush()
+        if drain.is_over(now, self._sessions, self._scheduler.pool.is_busy):
+            logger.info("drained")
+            self.stop()
+
+    def _canary(self) -> Submit:
+        return canary_probe(self._hello, self._engine.vllm_config.model_config.max_logprobs)
+
+    def _run_round(self, submits: Sequence[Submit]) -> list[Output]:
+        self._prober.start(submits)
+        while (outputs := self._prober.take_outputs()) is None:
+            self._advance()
+        return outputs
+
+    def _evict_parked(self) -> None:
+        for snapshot in list(self._scheduler.cache):
+            self._scheduler.cache.evict(snapshot)

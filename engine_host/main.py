@@ -1,7 +1,9 @@
 """A worker's process, from start to exit."""
 
 import logging
+import os
 import signal
+import time
 from collections.abc import Sequence
 
 from cluster_api.config import Config
@@ -18,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def run_worker(config: Config, profile: RoleProfile, flags: Sequence[str]) -> None:
+    os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
     metrics_url = serve_metrics(config, config.worker.metrics_port)
     try:
         engine = Engine(build_vllm_config(config, profile, flags))
@@ -26,10 +29,13 @@ def run_worker(config: Config, profile: RoleProfile, flags: Sequence[str]) -> No
         raise UserError(f"vLLM cannot start: {' '.join(str(error).split())}") from error
     try:
         hello = describe(config, engine, profile.role, metrics_url)
-        host = Host(engine, hello)
-        start_server(config, host, RequestBuilder(config, engine))
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: host.stop())
+        builder = RequestBuilder(config, engine)
+        host, started = Host(config, engine, hello, builder), time.monotonic()
+        host.warm_up()
+        logger.info("warmed up in %.1f s", time.monotonic() - started)
+        signal.signal(signal.SIGINT, lambda *_: host.stop())
+        signal.signal(signal.SIGTERM, lambda *_: host.call(host.drain))
+        start_server(config, host, builder)
         logger.info("%s is serving on port %d", hello.worker_id, config.worker.port)
         host.run()
     finally:

@@ -24,6 +24,8 @@ from engine_host.session import RouterSession
 
 logger = logging.getLogger(__name__)
 
+_HEALTH_SECONDS = 0.5
+
 
 class WorkerService(WorkerServicer):
     def __init__(self, host: Host, builder: RequestBuilder) -> None:
@@ -66,7 +68,7 @@ class WorkerService(WorkerServicer):
                 refusal = error_output(command.submit.attempt_id, Error.INVALID, str(error))
                 self._host.call(partial(session.refuse, refusal))
             else:
-                self._host.call(partial(self._host.submit, session, prepared))
+                self._host.call(partial(self._host.attempts.submit, session, prepared))
 
 
 def start_server(config: Config, host: Host, builder: RequestBuilder) -> None:
@@ -74,15 +76,19 @@ def start_server(config: Config, host: Host, builder: RequestBuilder) -> None:
     started: Future[None] = Future()
 
     async def serve() -> None:
+        checks = health.aio.HealthServicer()
         try:
             server = open_server(config, config.worker.port)
             add_WorkerServicer_to_server(WorkerService(host, builder), server)
-            health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+            health_pb2_grpc.add_HealthServicer_to_server(checks, server)
             await server.start()
         except Exception as error:
             started.set_exception(error)
             return
         started.set_result(None)
+        while not host.is_draining:
+            await asyncio.sleep(_HEALTH_SECONDS)
+        await checks.enter_graceful_shutdown()
         await server.wait_for_termination()
 
     threading.Thread(target=lambda: uvloop.run(serve()), name="baton-grpc", daemon=True).start()

@@ -14,12 +14,18 @@ class RouterSession:
         """What the next flush sends."""
         self.needs_hello = True
         self.lease_ids: set[str] = set()
+        self.is_dismissed = False
+        """Whether this router has let a draining worker go."""
 
     def flush(self) -> None:
         self._sequence += 1
         report, self.report = self.report, Report()
         report.sequence = self._sequence
         self._send(report)
+
+    def say_busy(self) -> None:
+        """From any thread."""
+        self._send(Report(is_busy=True))
 
     def refuse(self, output: Output) -> None:
         self.report.outputs.append(output)

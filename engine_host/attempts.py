@@ -1,0 +1,93 @@
+"""The attempts in one engine, and whose reports their outputs go to."""
+
+import logging
+from dataclasses import dataclass
+
+from cluster_api.proto import generation_pb2 as pb
+from cluster_api.proto.worker_pb2 import PullResult
+from engine_host import metrics
+from engine_host.engine import Engine
+from engine_host.requests import Prepared
+from engine_host.session import RouterSession
+from kv_transfer.turn import Turn
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Attempt:
+    session: RouterSession
+    turn: Turn
+    is_prefill: bool
+    has_answered: bool = False
+    length_limit: int = 0
+    """Once suspended: the length, prompt included, at which it would really have ended."""
+
+
+class Attempts:
+    """For the engine's thread only."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._scheduler = engine, engine.scheduler
+        self._attempts: dict[str, _Attempt] = {}
+
+    def of_session(self, session: RouterSession) -> list[str]:
+        return [i for i, attempt in self._attempts.items() if attempt.session is session]
+
+    def submit(self, session: RouterSession, prepared: Prepared) -> None:
+        request, turn = prepared.request, prepared.turn
+        self._attempts[request.request_id] = _Attempt(session, turn, bool(turn.export_lease_id))
+        if turn.export_lease_id:
+            session.lease_ids.add(turn.export_lease_id)
+            if self._scheduler.export(turn.export_lease_id, prepared.prefix_key):
+                if turn.pull is not None:
+                    session.report.pulls.add(
+                        attempt_id=request.request_id, outcome=PullResult.UNNEEDED
+                    )
+                turn.reuse = pb.Reuse(num_cached_tokens=request.num_tokens, source=pb.Reuse.LOCAL)
+                self.deliver(pb.Output(request_id=request.request_id, finish=pb.FINISH_LENGTH))
+                return
+        self._scheduler.add_turn(request, turn)
+        self._engine.core.add_request(request)
+
+    def abort(self, attempt_id: str) -> None:
+        if self._attempts.pop(attempt_id, None):
+            self._engine.core.abort_requests([attempt_id])
+
+    def suspend(self, attempt_id: str) -> None:
+        attempt, request = self._attempts.get(attempt_id), self._scheduler.requests.get(attempt_id)
+        if attempt is None or request is None or attempt.length_limit:
+            return
+        if attempt.is_prefill or not request.num_computed_tokens or not attempt.has_answered:
+            self._engine.core.abort_requests([attempt_id])
+            self.deliver(pb.Output(request_id=attempt_id, finish=pb.FINISH_SUSPENDED))
+        else:
+            # Ending by length leaves the last token unfed, which is the state a successor needs.
+            limit = request.num_prompt_tokens + request.max_tokens
+            attempt.length_limit = min(limit, self._scheduler.max_model_len)
+            num_sampled = request.num_output_tokens + max(1, request.num_output_placeholders)
+            request.max_tokens = min(request.max_tokens, num_sampled)
+
+    def deliver(self, output: pb.Output) -> None:
+        attempt = self._attempts.get(output.request_id)
+        if attempt is None:
+            return
+        if not attempt.has_answered and output.finish != pb.FINISH_SUSPENDED:
+            attempt.has_answered = True
+            output.reuse.CopyFrom(attempt.turn.reuse)
+            if not attempt.turn.is_probe:
+                metrics.record_reuse(output.reuse)
+        if attempt.is_prefill:
+            del output.token_ids[:]
+        if output.finish == pb.FINISH_LENGTH and len(attempt.turn.keys) < attempt.length_limit:
+            output.finish = pb.FINISH_SUSPENDED
+        if output.finish:
+            del self._attempts[output.request_id]
+        attempt.session.report.outputs.append(output)
+
+    def deliver_pull(self, result: PullResult) -> None:
+        metrics.record_pull(result)
+        if attempt := self._attempts.get(result.attempt_id):
+            attempt.session.report.pulls.append(result)
+            if result.error:
+                logger.warning("pull for %s failed: %r", result.attempt_id, result.error)

@@ -1,0 +1,62 @@
+"""Running probes beside users' requests, out of sight of load, cache and usage figures."""
+
+import logging
+from collections.abc import Sequence
+
+from vllm.v1.request import RequestStatus
+
+from cluster_api.proto.generation_pb2 import Output
+from cluster_api.proto.worker_pb2 import Load, Submit
+from engine_host.attempts import Attempts
+from engine_host.engine import Engine
+from engine_host.requests import RequestBuilder
+from engine_host.session import RouterSession
+from kv_transfer.retention import Reason
+
+logger = logging.getLogger(__name__)
+
+
+class Prober:
+    """Runs one round at a time, on the engine's thread."""
+
+    def __init__(self, engine: Engine, attempts: Attempts, builder: RequestBuilder) -> None:
+        self._scheduler, self._attempts, self._builder = engine.scheduler, attempts, builder
+        self._session = RouterSession(lambda report: None)
+        self.is_running = False
+
+    def start(self, submits: Sequence[Submit]) -> None:
+        self.is_running = True
+        for submit in submits:
+            try:
+                prepared = self._builder.prepare(submit)
+            except Exception as error:
+                logger.warning("the engine's settings rule out a probe: %s", error)
+                continue
+            prepared.turn.is_probe = True
+            prepared.turn.cuts = dict.fromkeys(submit.request.checkpoints, Reason.CHECKPOINT)
+            self._attempts.submit(self._session, prepared)
+
+    def take_outputs(self) -> list[Output] | None:
+        """A round's outputs, once, when it has ended."""
+        if not self.is_running or self._attempts.of_session(self._session):
+            return None
+        ended, self._session = self._session, RouterSession(lambda report: None)
+        self.is_running = False
+        for lease_id in ended.lease_ids:
+            self._scheduler.end_lease(lease_id)
+        return list(ended.report.outputs)
+
+    def discount(self, load: Load) -> None:
+        """Take the running probes out of `load`."""
+        if not self.is_running:
+            return
+        block_bytes = load.capacity_bytes // (len(self._scheduler.tables.pool.blocks) - 1)
+        for attempt_id in self._attempts.of_session(self._session):
+            request = self._scheduler.requests[attempt_id]
+            if request.status == RequestStatus.RUNNING:
+                load.num_running -= 1
+            else:
+                load.num_waiting -= 1
+            tables = self._scheduler.kv_cache_manager.get_blocks(attempt_id).blocks
+            num_blocks = sum(not block.is_null for table in tables for block in table)
+            load.used_bytes -= min(load.used_bytes, num_blocks * block_bytes)
