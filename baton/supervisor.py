@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from baton.cli import ERROR_PREFIX
+from baton.forking import ForkedProcess, can_fork
 
 _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None)
@@ -25,23 +26,30 @@ class Child:
     arguments: Sequence[str]
     """For the `baton` command."""
     log: Path
+    """The process's id is written beside it, as NAME.pid."""
     environment: Mapping[str, str] = field(default_factory=dict)
-    process: "subprocess.Popen[bytes] | None" = None
+    process: "subprocess.Popen[bytes] | ForkedProcess | None" = None
     _started_at: float = 0.0
     _backoff_seconds: float = 0.0
 
     def start(self) -> None:
         """From the main thread: the kernel ends the child when the starting thread ends."""
-        with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "baton", *self.arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                env={**os.environ, **self.environment},
-                start_new_session=True,  # its ranks share its group, and Ctrl-C reaches only us
-                preexec_fn=lambda: _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        if can_fork(self.arguments, self.environment):
+            self.process = ForkedProcess(
+                self.arguments, self.environment, self.log, die_with_parent
             )
+        else:
+            with self.log.open("ab") as log:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "baton", *self.arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                    env={**os.environ, **self.environment},
+                    start_new_session=True,  # its ranks share its group; Ctrl-C reaches only us
+                    preexec_fn=die_with_parent,
+                )
+        self.log.with_suffix(".pid").write_text(str(self.process.pid))
         self._started_at = time.monotonic()
 
     @property
@@ -55,7 +63,10 @@ class Child:
             return None
         reason = self.explain_exit()
         longer = min(2 * self._backoff_seconds + 1, _MAX_BACKOFF_SECONDS)
-        self._backoff_seconds = 0.0 if age > _STABLE_SECONDS else longer
+        # What was killed or drained from outside did not fail to start.
+        assert self.process is not None
+        is_own_fault = self.process.returncode not in (0, -signal.SIGKILL)
+        self._backoff_seconds = longer if is_own_fault and age < _STABLE_SECONDS else 1.0
         self.signal(signal.SIGKILL)
         self.start()
         return reason
@@ -69,6 +80,8 @@ class Child:
         assert self.process is not None
         if self.process.returncode == -signal.SIGKILL:
             return f"{self.name} was killed, perhaps for lack of memory"
+        if self.process.returncode == 0:
+            return f"{self.name} was drained or stopped"
         lines = self.log.read_text(errors="replace").strip().splitlines()[-50:]
         ours = [line.partition(ERROR_PREFIX)[2] for line in lines if ERROR_PREFIX in line]
         errors = [line for line in lines if "Error" in line or "error:" in line]
@@ -87,3 +100,7 @@ def stop_all(children: Sequence[Child], grace_seconds: float = 3.0) -> None:
                 child.process.wait(max(0.0, deadline - time.monotonic()))
             child.signal(signal.SIGKILL)
             child.process.wait()
+
+
+def die_with_parent() -> None:
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -13,7 +13,7 @@ from typing import Annotated, Protocol
 
 import typer
 
-from baton import options, preflight
+from baton import forking, options, preflight
 from baton.client import GatewayClient
 from baton.local import LocalLauncher
 from baton.models import ModelFiles, find_model
@@ -80,6 +80,8 @@ def up(
     launcher_class = LocalLauncher if is_local else _ray_launcher()
     folder = _make_folder(log_dir)
     launcher: Launcher = launcher_class(config, flags or [], folder)
+    if is_local:
+        forking.preload()
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stopping.set())

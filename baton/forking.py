@@ -1,0 +1,125 @@
+"""Starting `baton` commands by forking a process that has imported vLLM once for all of them.
+
+Importing vLLM is most of a CPU worker's start. On a GPU it is the least part, and each worker
+must choose its devices before the import, so there nothing is forked.
+"""
+
+import atexit
+import contextlib
+import gc
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+
+from baton import cli
+from k3_cpu.plugin import has_gpu
+
+# None of ours: their metrics would appear in every child.
+_MODULES = (
+    "vllm.engine.arg_utils",
+    "vllm.v1.engine.core",
+    "vllm.v1.engine.async_llm",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.worker.cpu.standalone_model_runner",
+    "vllm.entrypoints.launchers.app",
+    "vllm.entrypoints.launchers.api_server.app_state",
+)
+_COMMANDS = ("prefill", "decode", "gateway")
+_THREADS = "OMP_NUM_THREADS"
+_is_loaded = False
+
+
+def preload() -> None:
+    """Call before this process has threads or channels, which a fork would not carry over."""
+    global _is_loaded
+    if has_gpu():
+        return
+    # If vLLM is broken, each child starts afresh and says so in its own log.
+    with contextlib.suppress(Exception):
+        logging.disable(logging.WARNING)  # torch complains that there is no GPU
+        try:
+            for module in _MODULES:
+                import_module(module)
+        finally:
+            logging.disable(logging.NOTSET)
+        gc.freeze()  # or each child's collector would copy every page
+        _is_loaded = True
+
+
+def can_fork(arguments: Sequence[str], environment: Mapping[str, str]) -> bool:
+    """Any other variable may be one that vLLM reads when it is imported."""
+    return _is_loaded and arguments[0] in _COMMANDS and environment.keys() <= {_THREADS}
+
+
+class ForkedProcess:
+    """The part of `subprocess.Popen` that a supervisor uses. It leads a session of its own."""
+
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        prepare: Callable[[], object],
+    ) -> None:
+        self.returncode: int | None = None
+        sys.stdout.flush()
+        self.pid = os.fork()
+        if self.pid:
+            return
+        status = 1
+        try:
+            prepare()
+            _detach(log)
+            status = _run(arguments, environment)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            with contextlib.suppress(BaseException):
+                atexit._run_exitfuncs()
+                sys.stdout.flush()
+            os._exit(status)
+
+    def poll(self) -> int | None:
+        if self.returncode is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            self.returncode = os.waitstatus_to_exitcode(status) if pid else None
+        return self.returncode
+
+    def wait(self, timeout: float | None = None) -> int:
+        started = time.monotonic()
+        while (returncode := self.poll()) is None:
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise subprocess.TimeoutExpired("baton", timeout)
+            time.sleep(0.02)
+        return returncode
+
+
+def _detach(log: Path) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    os.setsid()
+    with open(os.devnull, "rb") as nothing, log.open("ab") as file:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    logging.root.handlers.clear()
+
+
+def _run(arguments: Sequence[str], environment: Mapping[str, str]) -> int:
+    os.environ.update(environment)
+    import_module("torch").set_num_threads(int(os.environ.get(_THREADS, "1").split(",")[0]))
+    sys.argv = ["baton", *arguments]
+    import_module("setproctitle").setproctitle(" ".join(sys.argv))
+    try:
+        cli.main()
+    except SystemExit as ending:
+        return ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+    return 0
