@@ -26,15 +26,31 @@ def register(app: typer.Typer) -> None:
 
 
 def verify(
+    context: typer.Context,
     url: options.Url = options.DEFAULT_URL,
     api_key: options.ApiKey = None,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="On logprobs. By default, from the model's dtype.")
     ] = None,
     concurrency: Annotated[int, typer.Option(min=1, help="Lengths checked at once.")] = 1,
+    chaos: Annotated[
+        bool, typer.Option("--chaos", help="Start a cluster, and break it under load.")
+    ] = False,
+    model: Annotated[str, typer.Option(help="With --chaos: the model to serve.")] = "k3-mini",
+    requests: Annotated[int, typer.Option(min=1, help="With --chaos: at least so many.")] = 400,
+    faults: Annotated[int, typer.Option(min=0, help="With --chaos: how many.")] = 6,
+    seed: Annotated[int, typer.Option(help="With --chaos: of the requests and faults.")] = 0,
     as_json: options.AsJson = False,
 ) -> None:
     """Compare disaggregated, cached and local answers of a running cluster."""
+    if chaos:
+        if context.get_parameter_source("url").name == "COMMANDLINE":  # type: ignore[union-attr]
+            raise UserError("--chaos breaks only a cluster that it starts itself: leave out --url")
+        from baton.chaos.command import verify_chaos
+
+        raise typer.Exit(
+            0 if verify_chaos(model, requests, faults, seed, tolerance, as_json) else 1
+        )
     client = GatewayClient(url, api_key)
     workers = [worker for worker in client.cluster()["workers"] if worker["state"] == "ready"]
     if not workers:

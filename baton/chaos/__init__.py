@@ -1,0 +1,1 @@
+"""`baton verify --chaos`: seeded faults under load, on a cluster of its own."""
