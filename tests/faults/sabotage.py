@@ -1,0 +1,97 @@
+"""Faults inside a real worker. vLLM imports this module as a worker extension.
+
+A test writes one line to the file named by the worker's pid, in the folder $SABOTAGE_FOLDER.
+"""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from cluster_api.proto.generation_pb2 import Reuse
+from engine_host.attempts import Attempts
+from engine_host.host import Host
+from k3_cpu.model.causal_lm import K3ForCausalLM
+from kv_transfer.transport import Transport
+
+ORDERS = Path(os.environ["SABOTAGE_FOLDER"]) / str(os.getpid())
+
+
+class Extension:
+    pass
+
+
+def order():
+    with suppress(FileNotFoundError):
+        return ORDERS.read_text()
+    return ""
+
+
+def wrap(owner, name):
+    def install(replacement):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+    return install
+
+
+class Busywork(torch.nn.Module):
+    def forward(self):
+        while order() == "busy":
+            self.rest(int(time.monotonic() * 20) % 7)
+
+    def rest(self, depth):
+        return self.rest(depth - 1) if depth else time.sleep(0.05)
+
+
+@wrap(K3ForCausalLM, "compute_logits")
+def compute_logits(original, *args, **kwargs):
+    logits = original(*args, **kwargs)
+    match order():
+        case "nan":
+            logits[:] = float("nan")
+        case "one token":
+            logits[:, 65] = logits.max() + 30
+        case "crawl" | "crawl, and wait at the pool":
+            time.sleep(0.1)
+        case "freeze":
+            while order() == "freeze":
+                time.sleep(0.5)
+        case "busy":
+            Busywork()()
+    return logits
+
+
+@wrap(Transport, "read")
+def read(original, *args):
+    """The peer has made its offer, and is struck just before its bytes are asked for."""
+    match order().split():
+        case ["signal", pid, number]:
+            ORDERS.unlink(missing_ok=True)
+            os.kill(int(pid), int(number))
+        case ["slow", "reads"]:
+            time.sleep(1)
+    return original(*args)
+
+
+@wrap(Attempts, "submit")
+def submit(original, attempts, session, prepared):
+    if order() == "die at a request" and not prepared.turn.is_probe:
+        os._exit(1)
+    pull = prepared.turn.pull
+    if order().endswith("wait at the pool") and pull and pull.source == Reuse.POOL:
+        ORDERS.write_text("waiting")
+        while order() == "waiting":
+            time.sleep(0.02)
+    return original(attempts, session, prepared)
+
+
+@wrap(Host, "_advance")
+def advance(original, host):
+    if order() == "evict":
+        for snapshot in list(host._scheduler.cache):
+            host._scheduler.cache.evict(snapshot)
+        ORDERS.unlink()
+    return original(host)

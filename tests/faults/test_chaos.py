@@ -1,0 +1,55 @@
+import json
+
+import pytest
+
+from baton.chaos.faults import plan_faults
+from baton.chaos.streams import Stream, find_difference
+from tests.support.cluster import baton
+
+WORKERS = ["decode-0", "decode-1", "prefill-0", "prefill-1"]
+
+
+def stream(*tokens, logprob=-1.0, **fields):
+    rivals = [{"token_id:8": -1.00001, "token_id:9": -3.0}] * len(tokens)
+    return Stream(list(tokens), [logprob] * len(tokens), rivals, **{"finish": "length", **fields})
+
+
+@pytest.mark.parametrize(
+    ("actual", "is_greedy", "is_wrong"),
+    [
+        (stream(1, 2, 3), False, False),
+        (stream(1, 9, 3), True, True),
+        (stream(1, 8, 5), True, False),
+        (stream(1, 8, 5), False, True),
+        (stream(1, 2), True, True),
+        (stream(1, 2, 3, 3), True, True),
+        (stream(1, 2, 3, logprob=-1.1), True, True),
+        (stream(1, 2, 3, logprob=float("nan")), True, True),
+        (stream(1, finish="", is_abandoned=True), True, False),
+    ],
+)
+def test_comparison_notices_every_difference_but_a_greedy_tie(actual, is_greedy, is_wrong):
+    assert bool(find_difference(stream(1, 2, 3), actual, 1e-3, is_greedy)) == is_wrong
+
+
+def test_seed_decides_the_faults():
+    first = plan_faults(20, WORKERS, 1)
+    assert first == plan_faults(20, WORKERS, 1) != plan_faults(20, WORKERS, 2)
+    struck = {(fault.kind, fault.target.split("-")[0]) for fault in first}
+    parts = ("decode", "prefill", "router", "store")
+    assert struck >= {(kind, part) for kind in ("kill", "freeze") for part in parts}
+
+
+@pytest.mark.engine
+def test_chaos_refuses_a_cluster_that_it_did_not_start():
+    refused = baton("verify", "--chaos", "--url=http://127.0.0.1:1")
+    assert refused.returncode == 1 and "starts itself" in refused.stderr
+
+
+@pytest.mark.engine
+def test_short_chaos_run_passes():
+    ended = baton("verify", "--chaos", "--requests=150", "--faults=4", "--seed=1", "--json")
+    assert ended.stdout, ended.stderr
+    result = json.loads(ended.stdout)
+    assert result["problems"] == [] and ended.returncode == 0
+    assert result["num_requests"] >= 150 and len(result["faults"]) == 4

@@ -1,0 +1,103 @@
+"""Lanes reading from a real Mooncake peer in another process."""
+
+import signal
+import subprocess
+import sys
+from concurrent.futures import wait
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from cluster_api.config.transfer import TransferConfig
+from kv_transfer.transport import TransferError
+from tests.support.cluster import HOST, wait_for
+
+pytestmark = pytest.mark.engine
+
+WINDOW = 1 << 16
+PEER = f"""
+import ctypes, sys
+from cluster_api.config.transfer import TransferConfig
+from kv_transfer.loopback import confine_listeners
+from kv_transfer.transport import Transport
+memory = ctypes.create_string_buffer(bytes([int(sys.argv[1])]) * {WINDOW})
+transport = Transport(TransferConfig(), "{HOST}")
+transport.register(ctypes.addressof(memory), {WINDOW})
+confine_listeners("{HOST}")
+print("at", transport.endpoint, ctypes.addressof(memory), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def start_peer():
+    peers = []
+
+    def start(byte):
+        command, pipe = [sys.executable, "-c", PEER, str(byte)], subprocess.PIPE
+        peers.append(peer := subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
+        _, endpoint, address = next(line for line in peer.stdout if line.startswith("at ")).split()
+        peer.read = SimpleNamespace(endpoint=endpoint, pieces=[(int(address), 512)], num_bytes=512)
+        return peer
+
+    yield start
+    for peer in peers:
+        peer.kill()
+        peer.communicate()
+
+
+def open_lanes(**settings):
+    import torch
+
+    from kv_transfer.lanes import Lanes
+
+    return Lanes(TransferConfig(**settings), HOST, torch.device("cpu"), WINDOW)
+
+
+def fetch(lanes, peer):
+    """The staging memory itself."""
+    staged = []
+    lanes.submit(peer.read, staged.append).result(30)
+    return staged[0]
+
+
+def test_woken_peer_writes_only_into_quarantine(start_peer):
+    lanes, sleeper, other = open_lanes(lanes=1, timeout_seconds=2), start_peer(1), start_peer(2)
+    abandoned = fetch(lanes, sleeper)
+    abandoned.numpy().fill(0)
+    sleeper.send_signal(signal.SIGSTOP)
+    with pytest.raises(TransferError):
+        fetch(lanes, sleeper)
+    assert lanes.quarantined_bytes == WINDOW and not abandoned.any()
+    fresh = fetch(lanes, other)
+    sleeper.send_signal(signal.SIGCONT)
+    wait_for(lambda: (abandoned == 1).all(), what="the late write")
+    assert (fresh == 2).all()
+    wait_for(lambda: lanes.quarantined_bytes == 0, what="the end of the quarantine")
+
+
+def test_transport_is_renewed_when_the_quarantine_is_full(start_peer):
+    lanes, dead, live = (
+        open_lanes(lanes=1, quarantine_bytes=3 * WINDOW),
+        start_peer(1),
+        start_peer(2),
+    )
+    dead.kill()
+    dead.wait()
+    sizes = []
+    for _ in range(7):
+        with pytest.raises(TransferError):
+            fetch(lanes, dead)
+        assert (fetch(lanes, live) == 2).all()
+        sizes.append(lanes.quarantined_bytes // WINDOW)
+    assert sizes == [1, 2, 0, 1, 2, 0, 1]
+
+
+def test_descriptors_level_off_over_50_000_transfers(start_peer):
+    lanes, peer, counts = open_lanes(timeout_seconds=60), start_peer(1), []
+    for _ in range(10):
+        done, _ = wait([lanes.submit(peer.read, lambda staged: None) for _ in range(5000)])
+        assert not any(future.exception() for future in done)
+        counts.append(psutil.Process().num_fds() + psutil.Process(peer.pid).num_fds())
+    assert max(counts[5:]) <= max(counts[:2]) + 8
