@@ -36,6 +36,7 @@ class Worker:
     """It takes no new work, but still offers its snapshots."""
     fault: str = ""
     """Why it is out of rotation, if it is."""
+    silent_seconds: float = 0.0
 
     @property
     def id(self) -> str:

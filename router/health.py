@@ -16,7 +16,6 @@ _RECHECK_SECONDS = 1.0
 @dataclass
 class _Record:
     canary_due_at: float
-    silent_seconds: float = 0.0
     num_contrary: int = 0
     """Canaries in a row that speak against the worker's present state."""
 
@@ -34,8 +33,8 @@ class Health:
         for worker in self._fleet.connected():
             if (record := self._records.get(worker)) is None:
                 continue
-            record.silent_seconds += elapsed
-            if record.silent_seconds > self._config.stall_seconds and not worker.fault:
+            worker.silent_seconds += elapsed
+            if worker.silent_seconds > self._config.stall_seconds and not worker.fault:
                 self._condemn(worker, f"no progress for {self._config.stall_seconds:g} s")
             if now >= record.canary_due_at:
                 record.canary_due_at = float("inf")
@@ -47,7 +46,7 @@ class Health:
             # It may have been wrong from its start, or have gone wrong while it was away.
             if problem := self._judge(worker, worker.hello.first_canary):
                 self._condemn(worker, problem)
-        record.silent_seconds = 0.0
+        worker.silent_seconds = 0.0
         if report.fault:
             self._condemn(worker, report.fault)
         elif report.HasField("canary"):

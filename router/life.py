@@ -29,6 +29,8 @@ from router.placement import Plan
 from router.receipt import Receipt
 
 _RETRY_SECONDS = 0.1
+# For workers to join again, if it was only this router that lost its connections.
+_APPEAL_SECONDS = 1.0
 _PASSING = (pb.Error.UNAVAILABLE, pb.Error.OVERLOADED)
 _DEFAULTS, _NOBODY = HealthConfig(), LifeObserver()
 
@@ -65,6 +67,7 @@ class RequestLife:
         self._deadline: Timer | None = None
         self._retry: Timer | None = None
         self._patient_until = float("-inf")
+        self._computing_since = 0.0
         self._request_id, self._suspended_id = request.request_id, ""
         self._steady_id: str | None = None
         self.has_ended = False
@@ -87,7 +90,8 @@ class RequestLife:
         self._dispatcher.submit(self._ticket)
 
     def _on_plan(self, plan: Plan) -> None:
-        self._receipt.on_placed(self._clock.time())
+        self._computing_since = self._clock.time()
+        self._receipt.on_placed(self._computing_since)
         self._claims.carry_out(plan, self._request)
         placement = pb.Placement(
             prefill_worker=plan.prefill or plan.decode,
@@ -155,6 +159,7 @@ class RequestLife:
         self._on_prefill_over()
 
     def _on_prefill_over(self) -> None:
+        self._computing_since = self._clock.time()
         self._observer.on_prefilled()
         self._dispatcher.on_prefilled(self._ticket)
 
@@ -169,10 +174,9 @@ class RequestLife:
     def on_worker_lost(self, worker: Worker) -> None:
         was_computing = self._claims.computing_worker is worker
         if was_computing:
-            self._budget.charge(worker)
-        if self._budget.is_spent:
-            self._fail(pb.Error.INTERNAL, "two workers failed while running this request")
-        elif self._claims.decode_worker is worker:
+            self._budget.refund(self._fleet.workers)
+            self._budget.charge(worker, self._clock.time() - self._computing_since)
+        if self._claims.decode_worker is worker or (was_computing and self._budget.is_spent):
             lost: MoveReason = "unhealthy" if worker.fault else "worker_lost"
             self._move("drain" if worker.is_draining else lost)
         else:
@@ -184,7 +188,17 @@ class RequestLife:
         self._claims.withdraw()
         self._observer.on_move(reason)
         self._patient_until = self._clock.time() + self._config.failover_seconds
-        self._ask()
+        if self._budget.is_spent:
+            self._retry = self._clock.call_later(_APPEAL_SECONDS, self._appeal)
+        else:
+            self._ask()
+
+    def _appeal(self) -> None:
+        self._budget.refund(self._fleet.workers)
+        if self._budget.is_spent:
+            self._fail(pb.Error.INTERNAL, "two workers failed while running this request")
+        else:
+            self._ask()
 
     def _fail(self, code: "pb.Error.Code.ValueType", message: str) -> None:
         self._end(error_output("", code, message))

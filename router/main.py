@@ -63,6 +63,7 @@ async def run_router(config: Config) -> None:
             await checks.set(SERVICE_NAME, statuses.SERVING if is_ready else statuses.NOT_SERVING)
         was_ready = is_ready
         await asyncio.sleep(_HEALTH_SECONDS)
+    # The server first: its requests would take the end of their links for the loss of workers.
+    await server.stop(grace=0.5)
     await discovery.aclose()
     links.set_addresses(())
-    await server.stop(grace=0.5)

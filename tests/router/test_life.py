@@ -29,6 +29,7 @@ def test_request_that_kills_two_workers_is_not_tried_on_a_third(stage):
     for name in "ab":
         run_on(stage, name)
         stage.kill(name)
+    stage.run(1)
     assert client.outputs[-1].error.message == "two workers failed while running this request"
     assert not stage.dispatcher.waiting
 
@@ -39,7 +40,31 @@ def test_prefill_worker_counts_against_the_budget(stage):
     stage.kill("p")
     assert stage.workers["a"].received("offer")[0].error
     stage.kill("a")
+    stage.run(1)
     assert client.finish == pb.FINISH_ERROR
+
+
+def test_workers_that_were_only_disconnected_do_not_count(stage):
+    client = stage.ask(20)
+    for name in "ab":
+        run_on(stage, name)
+        stage.kill(name)
+    stage.add("a")
+    stage.run(1)
+    run_on(stage, "a", 10)
+    assert client.tokens == right_answer(20)
+
+
+def test_two_workers_on_one_lost_machine_count_once(stage):
+    client = stage.ask(20)
+    run_on(stage, "a")
+    stage.run(8, frozen="ab")
+    stage.kill("a")
+    stage.dispatcher.place("b")
+    stage.run(1, frozen="b")
+    stage.kill("b")
+    run_on(stage, "c", 10)
+    assert client.tokens == right_answer(20)
 
 
 @pytest.mark.parametrize("bystander", ["a", "c"], ids=["waiting decode worker", "source"])
@@ -48,7 +73,8 @@ def test_worker_that_was_not_computing_the_request_does_not_count(stage, bystand
     stage.dispatcher.place("a", prefill="p", source="c")
     stage.kill(bystander)
     stage.kill("p")
-    assert not client.finish
+    stage.run(1)
+    assert client.finish != pb.FINISH_ERROR
 
 
 def test_ranks_of_one_failure_domain_count_once(stage):
