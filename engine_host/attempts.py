@@ -1,6 +1,5 @@
 """The attempts in one engine, and whose reports their outputs go to."""
 
-import logging
 from dataclasses import dataclass
 
 from cluster_api.proto import generation_pb2 as pb
@@ -9,9 +8,8 @@ from engine_host import metrics
 from engine_host.engine import Engine
 from engine_host.requests import Prepared
 from engine_host.session import RouterSession
+from engine_host.traces import AttemptTrace
 from kv_transfer.turn import Turn
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -19,6 +17,7 @@ class _Attempt:
     session: RouterSession
     turn: Turn
     is_prefill: bool
+    trace: AttemptTrace
     has_answered: bool = False
     length_limit: int = 0
     """Once suspended: the length, prompt included, at which it would really have ended."""
@@ -36,8 +35,9 @@ class Attempts:
 
     def submit(self, session: RouterSession, prepared: Prepared) -> None:
         request, turn = prepared.request, prepared.turn
-        self._attempts[request.request_id] = _Attempt(session, turn, bool(turn.export_lease_id))
-        if turn.export_lease_id:
+        is_prefill, trace = bool(turn.export_lease_id), AttemptTrace(prepared.origin, turn)
+        self._attempts[request.request_id] = _Attempt(session, turn, is_prefill, trace)
+        if is_prefill:
             session.lease_ids.add(turn.export_lease_id)
             if self._scheduler.export(turn.export_lease_id, prepared.prefix_key):
                 if turn.pull is not None:
@@ -51,7 +51,8 @@ class Attempts:
         self._engine.core.add_request(request)
 
     def abort(self, attempt_id: str) -> None:
-        if self._attempts.pop(attempt_id, None):
+        if attempt := self._attempts.pop(attempt_id, None):
+            attempt.trace.end(None)
             self._engine.core.abort_requests([attempt_id])
 
     def suspend(self, attempt_id: str) -> None:
@@ -83,11 +84,11 @@ class Attempts:
             output.finish = pb.FINISH_SUSPENDED
         if output.finish:
             del self._attempts[output.request_id]
+            attempt.trace.end(output)
         attempt.session.report.outputs.append(output)
 
     def deliver_pull(self, result: PullResult) -> None:
         metrics.record_pull(result)
         if attempt := self._attempts.get(result.attempt_id):
             attempt.session.report.pulls.append(result)
-            if result.error:
-                logger.warning("pull for %s failed: %r", result.attempt_id, result.error)
+            attempt.trace.on_pull(result)

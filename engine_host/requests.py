@@ -16,6 +16,7 @@ from cluster_api.keys import PrefixKeys, unpack_tokens
 from cluster_api.proto.generation_pb2 import GenerateRequest, Sampling
 from cluster_api.proto.worker_pb2 import Submit
 from engine_host.engine import Engine
+from engine_host.traces import Origin
 from kv_transfer.retention import plan_cuts
 from kv_transfer.turn import Turn
 
@@ -26,6 +27,7 @@ class Prepared:
     turn: Turn
     prefix_key: bytes
     """Of all tokens but the last: what a prefill offers."""
+    origin: Origin
 
 
 class RequestBuilder:
@@ -44,7 +46,7 @@ class RequestBuilder:
 
     def prepare(self, submit: Submit) -> Prepared:
         """Raises for anything that is the request's own fault."""
-        given = submit.request
+        given, origin = submit.request, Origin.of(submit.request)
         prompt, outputs = unpack_tokens(given.packed_token_ids), list(given.output_token_ids)
         tokens = np.concatenate([prompt, np.array(outputs, np.uint32)])
         self._check_tokens(tokens, submit)
@@ -78,7 +80,7 @@ class RequestBuilder:
             pull=submit.pull if submit.HasField("pull") else None,
             export_lease_id=submit.export_lease_id,
         )
-        return Prepared(request, turn, keys.at(len(tokens) - 1))
+        return Prepared(request, turn, keys.at(len(tokens) - 1), origin)
 
     def _check_tokens(self, tokens: Any, submit: Submit) -> None:
         num_fed = len(tokens) - bool(submit.export_lease_id)

@@ -44,7 +44,8 @@ class VllmMetrics:
 
     def _on_add(self, request: Any) -> None:
         turn = self._scheduler.turns[request.request_id]
-        if not turn.is_probe:
+        replay = self._scheduler.replays.running
+        if not turn.is_probe and not (replay and replay.id == request.request_id):
             stats = RequestStateStats(arrival_time=time.time())
             tracked = _Tracked(turn, request.num_tokens, request.max_tokens, stats)
             self._tracked[request.request_id] = tracked
