@@ -104,6 +104,8 @@ class Fleet:
             if other.group == worker.group:
                 other.send(Command(distrust=worker.id))
         self.leave(worker)
+        # Again, behind the aborts: each parks a state, which would then go to the pool.
+        worker.send(Command(distrust=worker.id))
         self._condemned[worker.id] = worker
 
     def pardon(self, worker: Worker) -> None:

@@ -174,6 +174,7 @@ class RequestLife:
     def on_worker_lost(self, worker: Worker) -> None:
         was_computing = self._claims.computing_worker is worker
         if was_computing:
+            self._steady_id = None  # the short path notes no progress, so it would never forgive
             self._budget.refund(self._fleet.workers)
             self._budget.charge(worker, self._clock.time() - self._computing_since)
         if self._claims.decode_worker is worker or (was_computing and self._budget.is_spent):

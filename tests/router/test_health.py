@@ -41,11 +41,20 @@ def test_bad_canary_takes_a_worker_out_within_30_s_until_it_recovers(stage, bad)
     stage.workers["a"].canary = bad
     stage.run(30)
     assert stage.states() == {"a": "unhealthy", "b": "ready"}
-    assert stage.workers["a"].received("distrust") == stage.workers["b"].received("distrust")
+    assert set(stage.workers["a"].received("distrust")) == {"a"}
     assert stage.workers["b"].received("distrust") == ["a"]
     stage.workers["a"].canary = GOOD_CANARY
     stage.run(4)
     assert stage.states() == {"a": "ready", "b": "ready"}
+
+
+def test_states_left_by_a_condemned_worker_s_aborts_are_distrusted_too(stage):
+    stage.ask(50)
+    stage.dispatcher.place("a")
+    stage.run(1)
+    stage.fleet.on_report(stage.workers["a"].handle, Report(fault="NaN"))
+    kinds = [command.WhichOneof("kind") for command in stage.workers["a"].commands]
+    assert kinds[-2:] == ["abort", "distrust"]
 
 
 def test_one_odd_canary_is_not_enough(stage):
