@@ -81,6 +81,8 @@ class Host:
             if (outputs := self._prober.take_outputs()) is not None:
                 for session in self._sessions:
                     session.report.canary.CopyFrom(to_canary(outputs))
+            if self._engine.group and self._engine.group.is_any_leaving:
+                self.drain()  # data-parallel ranks cannot run without each other
             if self._drain:
                 self._tend_drain(self._drain)
             self._reporter.report(self.is_draining)
@@ -192,7 +194,12 @@ class Host:
                 for attempt_id in self.attempts.of_session(session):
                     self.attempts.suspend(attempt_id)
         self._scheduler.pool.flush()
-        if drain.is_over(now, self._sessions, self._scheduler.pool.is_busy):
+        is_over = drain.is_over(now, self._sessions, self._scheduler.pool.is_busy)
+        if group := self._engine.group:
+            # It goes on stepping and reporting until every rank can leave at the same meeting.
+            group.is_leaving |= is_over
+            is_over = group.are_all_leaving
+        if is_over:
             logger.info("drained")
             self.stop()
 

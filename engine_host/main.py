@@ -18,6 +18,9 @@ from engine_host.status import describe
 
 logger = logging.getLogger(__name__)
 
+# After SIGINT, for the other data-parallel ranks to stop too. They meet once a second.
+_LEAVING_SECONDS = 2.0
+
 
 def run_worker(config: Config, profile: RoleProfile, flags: Sequence[str]) -> None:
     os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
@@ -38,5 +41,6 @@ def run_worker(config: Config, profile: RoleProfile, flags: Sequence[str]) -> No
         start_server(config, host, builder)
         logger.info("%s is serving on port %d", hello.worker_id, config.worker.port)
         host.run()
+        engine.leave_group(_LEAVING_SECONDS)
     finally:
         engine.close()
