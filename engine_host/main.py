@@ -15,6 +15,7 @@ from engine_host.profile import RoleProfile
 from engine_host.requests import RequestBuilder
 from engine_host.server import start_server
 from engine_host.status import describe
+from engine_host.vllm_metrics import VllmMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ def run_worker(config: Config, profile: RoleProfile, flags: Sequence[str]) -> No
         raise UserError(f"vLLM cannot start: {' '.join(str(error).split())}") from error
     try:
         hello = describe(config, engine, profile.role, metrics_url)
+        if config.telemetry.vllm_metrics:
+            VllmMetrics(engine.vllm_config, engine.scheduler)
         builder = RequestBuilder(config, engine)
         host, started = Host(config, engine, hello, builder), time.monotonic()
         host.warm_up()

@@ -10,7 +10,6 @@ from engine_host.prober import Prober
 from engine_host.session import RouterSession
 from engine_host.status import measure_load
 from engine_host.steps import StepMeter
-from engine_host.vllm_metrics import VllmMetrics
 
 HEARTBEAT_SECONDS = 0.25
 
@@ -27,7 +26,6 @@ class Reporter:
         self._reported_at = 0.0
         metrics.watch_load(self._load)
         metrics.watch_role(hello)
-        self._vllm_metrics = VllmMetrics(engine.vllm_config, engine.scheduler)
 
     def report(self, is_draining: bool) -> None:
         evicted, stored = self._scheduler.cache.take_changes()
