@@ -101,7 +101,9 @@ class RequestBuilder:
             return core_request
         engine_input = {"type": "token", "prompt_token_ids": prompt.tolist()}
         params = _sampling_params(given.sampling)
-        return self._processor.process_inputs("", engine_input, params, ("generate",))
+        core_request = self._processor.process_inputs("", engine_input, params, ("generate",))
+        core_request.reasoning_ended = True  # or a grammar would wait for K3 to stop thinking
+        return core_request
 
 
 def _sampling_params(sampling: Sampling) -> SamplingParams:

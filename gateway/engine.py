@@ -58,3 +58,5 @@ class Engine(AsyncLLM):
             context.has_markup_grammar = "<|close|>" in source
             covers_reasoning = "<|close|>think" in source
             options["reasoning_ended"] = covers_reasoning or not context.chat_prompt.is_thinking
+        elif self.k3_vocabulary:
+            options["reasoning_ended"] = True  # a raw prompt has no reasoning to wait for

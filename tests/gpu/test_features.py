@@ -30,7 +30,7 @@ BF16_TOLERANCE = 0.15
 
 @contextmanager
 def verified(folder, model, *flags, protocol="tcp"):
-    """A cluster on which `baton verify` has passed under concurrent load."""
+    """A cluster on which `baton verify` must also pass, under concurrent load."""
     cache_bytes = 3 << 30 if "slice" in model else 1 << 29
     shared = [
         "--gpu-memory-utilization=0.02",
@@ -42,17 +42,20 @@ def verified(folder, model, *flags, protocol="tcp"):
     settings = f"--model={model}", f"--set=transfer.protocol={protocol}"
     with Cluster(folder, *settings, "--", *shared, *flags) as cluster:
         run = baton("verify", f"--url={cluster.url}", "--concurrency=8")
-        print(run.stdout)
-        assert run.returncode == 0, run.stderr
+        print(run.stdout, run.stderr)
         yield cluster
+        assert run.returncode == 0
 
 
 def assert_close(actual, expected):
     """Where the two best tokens nearly tie, rounding may pick either, and the answers part."""
+    errors = []
     for step, (got, want) in enumerate(zip(actual.tokens, expected.tokens, strict=True)):
-        assert actual.logprobs[step] == pytest.approx(expected.logprobs[step], abs=BF16_TOLERANCE)
+        errors.append(abs(actual.logprobs[step] - expected.logprobs[step]))
         if got != want:
-            return
+            break
+    print(f"{len(errors)} steps compared, logprobs within {max(errors):.3f}")
+    assert max(errors) <= BF16_TOLERANCE
 
 
 @pytest.mark.parametrize("protocol", ["tcp", "nvlink_intra"])

@@ -36,6 +36,12 @@ def test_cancel_ends_a_stream(channel):
     assert not router.Cancel(CancelRequest(request_id="r1")).cancelled
 
 
+def test_a_grammar_holds_from_the_first_token(channel):
+    sampling = pb.Sampling(max_tokens=3, regex="[0-9]{3}")
+    stream = RouterStub(channel).Generate(pb.GenerateRequest(token_ids=[65], sampling=sampling))
+    assert bytes(token for output in stream for token in output.token_ids).isdigit()
+
+
 @pytest.mark.parametrize(
     "fields",
     [
