@@ -35,6 +35,8 @@ class Rank:
         self._pool: RankPool | None = None
         if config.pool.is_used:
             self._pool = RankPool(config, memory, fingerprint, lambda: Rank.on_progress())
+        # One for all pulls: torch keeps freed memory apart for each stream.
+        self._stream = torch.cuda.Stream(memory.device, priority=-1) if self._on_gpu else None
         self._pulls: dict[str, Pull | PoolPull] = {}
         self._finished: queue.SimpleQueue[PullReport] = queue.SimpleQueue()
         self._answers = RankAnswers()
@@ -91,9 +93,9 @@ class Rank:
         return self._memory.device.type == "cuda"
 
     def _run(self, pull: Pull | PoolPull, queued: "torch.cuda.Event | None") -> None:
-        if queued is not None:
+        if queued is not None and self._stream is not None:
             torch.cuda.set_device(self._memory.device)
-            torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
+            torch.cuda.set_stream(self._stream)
             queued.synchronize()
         with torch.inference_mode():
             self._finished.put(pull.run())

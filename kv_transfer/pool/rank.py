@@ -39,7 +39,10 @@ class RankPool:
         self._staging = torch.frombuffer(self.client.buffer, dtype=torch.int64)
         self._on_gpu = memory.device.type == "cuda"
         if self._on_gpu:
-            torch.cuda.cudart().cudaHostRegister(self._staging.data_ptr(), 2 * self._half, 0)
+            # CUDA keeps a failure for the thread's next kernel to raise, so this one has no next.
+            pinning = threading.Thread(target=self._pin_staging)
+            pinning.start()
+            pinning.join()
         self._reading = threading.Lock()
         self._jobs: queue.SimpleQueue[tuple[PoolJob, torch.cuda.Event | None]] = queue.SimpleQueue()
         self._reports: queue.SimpleQueue[PoolReport] = queue.SimpleQueue()
@@ -84,6 +87,13 @@ class RankPool:
     def finish_device_work(self) -> None:
         if event := self._record_event():
             event.synchronize()
+
+    def _pin_staging(self) -> None:
+        torch.cuda.set_device(self.memory.device)
+        cudart = torch.cuda.cudart()
+        status = cudart.cudaHostRegister(self._staging.data_ptr(), 2 * self._half, 0)
+        if status != cudart.cudaError.success:
+            logger.warning("the pool's buffer cannot be pinned (%s), so copies are slower", status)
 
     def _record_event(self) -> "torch.cuda.Event | None":
         if not self._on_gpu:
