@@ -8,7 +8,11 @@ from cluster_api.proto.worker_pb2 import Step
 
 
 class StepMeter:
-    """Wraps a scheduler's two calls. Steps overlap, so each is timed from the last one's end."""
+    """Wraps a scheduler's two calls. Steps overlap, so each is timed from the last one's end.
+
+    A CPU model in this process computes inside the call that launches it, before the last step's
+    output is read. There, a step lasts until the scheduler's next call.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -17,6 +21,9 @@ class StepMeter:
         self._in_flight: deque[tuple[float, Step]] = deque()
         self._last_end = 0.0
         self._ended: Step | None = None
+        config = scheduler.vllm_config
+        is_here = config.parallel_config.distributed_executor_backend == "uni"
+        self._is_synchronous = is_here and config.device_config.device_type == "cpu"
 
     def take(self) -> Step | None:
         step, self._ended = self._ended, None
@@ -24,6 +31,7 @@ class StepMeter:
 
     def _on_schedule(self, *args: Any) -> Any:
         started, output = time.perf_counter(), self._schedule(*args)
+        self._end_launch(started)
         prefill_tokens = prefill_pairs = decodes = decode_pairs = 0
         for request_id, count in output.num_scheduled_tokens.items():
             if self._scheduler.turns[request_id].is_probe:
@@ -46,7 +54,14 @@ class StepMeter:
         return output
 
     def _on_output(self, output: Any, model_output: Any) -> Any:
+        self._end_launch(now := time.perf_counter())
         if output.num_scheduled_tokens:
-            (started, self._ended), now = self._in_flight.popleft(), time.perf_counter()
-            self._ended.seconds, self._last_end = now - max(started, self._last_end), now
+            started, self._ended = self._in_flight.popleft()
+            if not self._is_synchronous:
+                self._ended.seconds, self._last_end = now - max(started, self._last_end), now
         return self._update(output, model_output)
+
+    def _end_launch(self, now: float) -> None:
+        if self._is_synchronous and self._in_flight:
+            started, step = self._in_flight[-1]
+            step.seconds = step.seconds or now - started
