@@ -18,6 +18,8 @@ def patience_seconds(plan: Plan, config: AdmissionConfig) -> float:
     target = config.first_token_seconds
     if target is None:
         return config.max_queue_seconds
+    if not plan.is_measured:
+        return min(config.max_queue_seconds, target)
     own = plan.first_token_seconds - plan.wait_seconds
     return min(config.max_queue_seconds, max(_MARGIN * target - own, _LEAST_PATIENCE * target))
 

@@ -8,6 +8,8 @@ from cluster_api.proto.worker_pb2 import Hello, PullResult, Step
 from router.fit import Fit
 
 _DEFAULT_STEP_TOKENS = 2048
+# Full steps' worth of prompt. The first may compile kernels, and is not believed.
+_MEASURED_STEPS = 3
 
 
 class Speed(NamedTuple):
@@ -18,11 +20,13 @@ class Speed(NamedTuple):
     prefill_pair: float
     decode: float
     decode_pair: float
+    prefill_step: float = 0.0
+    """What a step with any prompt in it adds: on a GPU, it runs outside the captured graphs."""
 
     def prefill_seconds(self, start: int, end: int, step_tokens: int) -> float:
         count = end - start
         per_token = self.prefill_token + self.prefill_pair * (start + end) / 2
-        return -(-count // step_tokens) * self.step + count * per_token
+        return -(-count // step_tokens) * (self.step + self.prefill_step) + count * per_token
 
     def stream_seconds(self, num_streams: int, num_context_tokens: int) -> float:
         """What these streams add to each step."""
@@ -46,7 +50,7 @@ def step_tokens_of(hello: Hello) -> int:
 def amounts_of(step: Step) -> Sequence[int]:
     """In the order of `Speed`."""
     prefill = step.num_prefill_tokens, step.num_prefill_pairs
-    return 1, *prefill, step.num_decodes, step.num_decode_pairs
+    return 1, *prefill, step.num_decodes, step.num_decode_pairs, int(any(prefill))
 
 
 class CostModel:
@@ -55,14 +59,21 @@ class CostModel:
     def __init__(self, hello: Hello) -> None:
         # Operators size a step to the hardware, which makes its size a fair first guess of speed.
         token = (0.7 if hello.role == "prefill" else 0.25) / step_tokens_of(hello)
-        self.speed = Speed(0.01, token, token / 30_000, 2 * token, token / 10_000)
+        self.speed = Speed(0.01, token, token / 30_000, 2 * token, token / 10_000, 0.005)
         self.peer = self.pool = Link(0.01, 1e-9 / max(1, hello.tensor_parallel_size))
         self._steps, self._peer, self._pool = Fit(self.speed), Fit(self.peer), Fit(self.pool)
+        self._num_tokens_to_time = _MEASURED_STEPS * step_tokens_of(hello)
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it has timed enough prompt tokens to be more than a guess."""
+        return self._num_tokens_to_time <= 0
 
     def observe_step(self, step: Step, now: float) -> float | None:
         """Returns how many times longer it took than is usual, if that is known."""
         amounts, seconds, rates = amounts_of(step), step.seconds, self._steps.rates
         is_known = self._steps.observe(amounts, seconds, now)
+        self._num_tokens_to_time -= step.num_prefill_tokens
         if self._steps.rates is not rates:
             self.speed = Speed(*self._steps.rates)
         return seconds / self._steps.predict(amounts) if is_known else None

@@ -151,9 +151,8 @@ class Dispatcher:
             )
             self._requeue([entry])
             self._drain()
-            wait = (
-                self._queue.seconds_ahead(entry) + plan.wait_seconds if entry in self._queue else 0
-            )
+            is_foreseen = plan.is_measured and entry in self._queue
+            wait = self._queue.seconds_ahead(entry) + plan.wait_seconds if is_foreseen else 0
             if wait > patience:
                 why = f"this request would wait {wait:.1f} s, and may wait {patience:.1f} s"
                 self._refuse(entry, admission.overloaded(why, wait))
@@ -178,7 +177,7 @@ class Dispatcher:
             return True
         patience = admission.patience_seconds(plan, self._config)
         entry.deadline = entry.waiting_since + patience
-        wait = self._clock() - entry.waiting_since + plan.wait_seconds
+        wait = self._clock() - entry.waiting_since + plan.wait_seconds * plan.is_measured
         if plan.can_start and wait > patience:
             why = f"this request would wait {wait:.1f} s, and may wait {patience:.1f} s"
             self._refuse(entry, admission.overloaded(why, wait))

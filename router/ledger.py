@@ -99,7 +99,7 @@ class Ledger:
     def _refresh(self) -> None:
         view, model, load, log = self.view, self._model, self._load, self._log_slowdown
         view.speed = speed = model.speed
-        view.peer, view.pool = model.peer, model.pool
+        view.peer, view.pool, view.is_measured = model.peer, model.pool, model.is_measured
         view.slowdown = slowdown = math.exp(log) if abs(log) > _SLOWDOWN_NOISE else 1.0
         (tokens, pairs), prefills, streams = self._left, self._num_prefills, self._num_streams
         context = self._num_context_tokens
@@ -115,7 +115,7 @@ class Ledger:
                 streams += others
                 context = max(context, load.used_bytes // (view.row_bytes or 1 << 62))
         view.num_prefills, view.num_streams = prefills, streams
-        per_token = speed.prefill_token + speed.step / view.step_tokens
+        per_token = speed.prefill_token + (speed.step + speed.prefill_step) / view.step_tokens
         view.backlog_seconds = (tokens * per_token + pairs * speed.prefill_pair) * slowdown
         view.stream_seconds = speed.stream_seconds(streams, context) * slowdown
         fullness = 0.0

@@ -66,6 +66,7 @@ def place(
         compute_seconds=leg.compute_seconds,
         has_room=not best.is_full,
         can_start=not best.is_full and legs.can_start(leg, config),
+        is_measured=leg.worker.is_measured,
     )
 
 

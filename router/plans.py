@@ -25,6 +25,8 @@ class WorkerView:
     max_tokens: int = 1 << 32
     max_running: int = 1 << 32
     step_tokens: int = 2048
+    is_measured: bool = True
+    """False while `speed` is still mostly a guess."""
     slowdown: float = 1.0
     """How many times longer its steps take than `speed` says."""
     num_prefills: int = 0
@@ -99,3 +101,5 @@ class Plan:
     """Whether the decode worker has a slot, the memory, and time within the inter-token target."""
     can_start: bool = True
     """If not, the request should wait in the router, where it can still be overtaken or moved."""
+    is_measured: bool = True
+    """If not, its seconds are a guess: good enough to place by, but not to refuse by."""

@@ -14,12 +14,14 @@ from router.cost import Link, Speed
 
 _Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_CPU_LADDER_MIN_TOKENS = 256
 
 
 class Machine(Section):
     """One worker. The defaults are K3's real sizes, at speeds assumed for eight B300s at TP8."""
 
     step_seconds: _Positive = 0.01
+    prefill_step_seconds: _Rate = 0.0
     prefill_token_seconds: _Positive = 5e-5
     prefill_pair_seconds: _Rate = 1.8e-10
     decode_seconds: _Rate = 3e-4
@@ -37,11 +39,14 @@ class Machine(Section):
     max_tokens: PositiveInt = 1_048_576
     max_running: PositiveInt = 128
     step_tokens: PositiveInt = 4096
+    ladder_min_tokens: NonNegativeInt = 8192
+    """A worker's default for `retention.ladder_min_tokens`."""
 
     @property
     def speed(self) -> Speed:
         prefill = self.prefill_token_seconds, self.prefill_pair_seconds
-        return Speed(self.step_seconds, *prefill, self.decode_seconds, self.decode_pair_seconds)
+        decode = self.decode_seconds, self.decode_pair_seconds
+        return Speed(self.step_seconds, *prefill, *decode, self.prefill_step_seconds)
 
     def link(self, is_pool: bool) -> Link:
         if is_pool:
@@ -105,6 +110,8 @@ def measured_hardware(workers: Sequence[Mapping[str, Any]]) -> Hardware:
         if worker["state"] == "ready" and worker.get("costs"):
             sizes = {"block_tokens": worker["block_size"], "max_tokens": worker["max_tokens"]}
             fields = {**worker["costs"], **sizes, "capacity_bytes": worker["capacity_bytes"]}
+            if worker["traits"].get("device") == "cpu":
+                fields["ladder_min_tokens"] = _CPU_LADDER_MIN_TOKENS
             machines[worker["role"]] = Machine.model_validate(fields)
     if "decode" not in machines:
         raise UserError("the cluster has no decode worker to measure")

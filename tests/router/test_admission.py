@@ -32,13 +32,23 @@ def test_defaults_refuse_nothing_that_a_small_cpu_cluster_is_ordinarily_asked():
 
 
 def test_a_request_that_would_miss_the_target_is_refused_at_once_and_unplaced():
-    desk = Desk("d", first_token_seconds=4)
+    desk = Desk("d", first_token_seconds=4.5)
+    desk.calibrate("d")
     calls = [desk.ask(text(2000, seed)) for seed in range(10)]
     assert [bool(call.error) for call in calls] == [False] * 3 + [True] * 7
     assert not any(call.plan for call in calls if call.error)
     assert calls[-1].error.code == pb.Error.OVERLOADED
     assert 1 <= calls[-1].error.retry_after_seconds <= 4
     assert desk.dispatcher.num_refused == 7
+
+
+def test_before_it_has_timed_prompts_it_refuses_only_what_has_really_waited_too_long():
+    desk = Desk("d", first_token_seconds=4)
+    calls = [desk.ask(text(2000, seed)) for seed in range(10)]
+    desk.wait(3.9)
+    assert not any(call.error for call in calls)
+    desk.wait(0.2)
+    assert [bool(call.error) for call in calls] == [False] + [True] * 9
 
 
 def test_a_prompt_too_long_for_the_target_is_served_by_an_idle_cluster():

@@ -39,6 +39,19 @@ def test_a_few_requests_calibrate_it_despite_slow_first_calls(speed, step_tokens
     assert gap == pytest.approx(step_on(speed, decodes=20).seconds, rel=0.15)
 
 
+def test_small_prompts_outside_the_captured_graphs_do_not_make_decoding_look_slow():
+    model, draw = CostModel(Hello(role="decode", max_step_tokens=4096)), random.Random(0)
+    for now in range(60):
+        prompt = draw.randrange(15_000), draw.choice([5, 30, 100, 500, 4000])
+        for shape in ((*prompt, draw.randrange(8)), (0, 0, draw.randrange(1, 8))):
+            step = step_on(GPU, *shape)
+            step.seconds = max(step.seconds, 0.018 * bool(step.num_prefill_tokens))
+            model.observe_step(step, now)
+    gap = model.speed.step + model.speed.stream_seconds(1, 3000)
+    assert gap == pytest.approx(0.004, rel=0.15)
+    assert model.speed.prefill_seconds(8000, 8080, 4096) == pytest.approx(0.018, rel=0.15)
+
+
 @pytest.mark.parametrize("seconds", [30.0, 0.0, -1.0, float("nan"), float("inf")])
 def test_one_wild_timing_changes_nothing(seconds):
     model = CostModel(Hello(role="prefill", max_step_tokens=16_384))

@@ -7,7 +7,7 @@ from cluster_api.config import Config
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys, pack_tokens
 from cluster_api.proto import generation_pb2 as pb
-from cluster_api.proto.worker_pb2 import Hello, Report, SnapshotInfo
+from cluster_api.proto.worker_pb2 import Hello, Report, SnapshotInfo, Step
 from router.dispatch import Dispatcher, Ticket
 from router.fleet import Fleet, Worker
 
@@ -55,6 +55,14 @@ class Desk:
 
     def report(self, name, **fields):
         self.fleet.on_report(self.fleet.workers[name], Report(**fields))
+
+    def calibrate(self, name):
+        """Steps that take just as long as the router guessed."""
+        view = self.dispatcher.survey.ledgers[self.fleet.workers[name]].view
+        count = view.step_tokens
+        size = {"num_prefill_tokens": count, "num_prefill_pairs": count * count // 2}
+        for _ in range(3):
+            self.report(name, step=Step(**size, seconds=view.full_step_seconds))
 
     def park(self, name, tokens):
         self.report(name, stored=[snapshot(tokens)])
