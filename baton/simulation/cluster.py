@@ -14,6 +14,7 @@ from baton.simulation.store import Store
 from cluster_api.config import Config
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import PullResult
+from kv_transfer.retention import Reason, plan_cuts
 from router.dispatch import Dispatcher, Ticket
 from router.fleet import Fleet
 from router.plans import Plan
@@ -87,7 +88,7 @@ class _Life:
         self._plan = self.outcome.plan = plan
         engines, last = self._cluster.engines, self._last
         self._first, self._decode = engines[plan.prefill or plan.decode], engines[plan.decode]
-        cuts = {last: False, **dict.fromkeys(self.ticket.request.checkpoints, True)}
+        cuts = self._plan_cuts()
         if plan.prefill:
             self._first.submit(
                 Job(self._keys, last, 0, dict(cuts), self._begin, self._on_prefilled)
@@ -95,6 +96,14 @@ class _Life:
         on_admit = self._on_reserved if plan.prefill else self._begin
         sizes = last + 1, self.outcome.num_output_tokens
         self._decode.submit(Job(self._keys, *sizes, cuts, on_admit, self._on_token, self._finish))
+
+    def _plan_cuts(self) -> dict[int, bool]:
+        retention = self._cluster.setup.config.retention
+        ladder = retention.ladder_min_tokens
+        ladder = self._first.machine.ladder_min_tokens if ladder is None else ladder
+        asked = self.ticket.request.checkpoints
+        cuts = plan_cuts(self._last + 1, asked, retention.interval_tokens, ladder)
+        return {position: why is not Reason.PROMPT_END for position, why in cuts.items()}
 
     def _begin(self, job: Job) -> None:
         """On the worker that computes."""
