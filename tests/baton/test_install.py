@@ -10,6 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -20,6 +21,7 @@ from tests.support.cluster import HOST, START_SECONDS, free_port, wait_for
 from tests.support.programs import REPOSITORY, program
 
 pytestmark = pytest.mark.engine
+ORIGINS = ("wheel", "git")
 OUTSIDE = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
@@ -60,34 +62,48 @@ def make_environment(folder):
     return packages
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_is_whole_and_serves(origin, source, tmp_path):
-    packages = make_environment(tmp_path)
+def install(origin, source, folder):
+    packages = make_environment(folder)
     if origin == "wheel":
-        uv("build", source, "--out-dir=dist", folder=tmp_path)
-        (target,) = tmp_path.glob("dist/*.whl")
+        uv("build", source, "--out-dir=dist", folder=folder)
+        (target,) = folder.glob("dist/*.whl")
     else:
         target = f"baton-serve @ git+{source.as_uri()}"
-    uv("pip", "install", "--no-deps", target, folder=tmp_path)
+    uv("pip", "install", "--no-deps", target, folder=folder)
+    return packages
 
+
+@pytest.fixture(scope="module")
+def copies(source, tmp_path_factory):
+    """Each origin's `baton up`. They start side by side, since a start uses only one core."""
+    copies = {}
+    with ExitStack() as running:
+        for origin in ORIGINS:
+            folder, port = tmp_path_factory.mktemp(origin), free_port()
+            packages, log = install(origin, source, folder), folder / "up.log"
+            command = ["env/bin/baton", "up", "--prefill=0", f"--port={port}", "--log-dir=logs"]
+            with log.open("w") as out:
+                up = subprocess.Popen(command, cwd=folder, env=OUTSIDE, stdout=out, stderr=out)
+            running.callback(up.wait, 30)
+            running.callback(up.send_signal, signal.SIGINT)
+            copies[origin] = packages, up, port, log
+        yield copies
+
+
+@pytest.mark.parametrize("origin", ORIGINS)
+def test_an_installed_copy_is_whole_and_serves(origin, source, copies):
+    packages, up, port, log = copies[origin]
     project = tomllib.loads((source / "pyproject.toml").read_text())
     roots = project["tool"]["importlinter"]["root_packages"]
     tracked = run("git", "ls-files", *roots, folder=source).splitlines()
     assert [name for name in tracked if not Path(packages, name).exists()] == []
 
-    port, log = free_port(), tmp_path / "up.log"
-    command = ["env/bin/baton", "up", "--prefill=0", f"--port={port}", "--log-dir=logs"]
-    with log.open("w") as output:
-        up = subprocess.Popen(command, cwd=tmp_path, env=OUTSIDE, stdout=output, stderr=output)
-    try:
-        wait_for(lambda: up.poll() is not None or "Ctrl-C" in log.read_text(), START_SECONDS)
-        assert up.poll() is None, log.read_text()
-        body = {"model": "k3-mini", "messages": [{"role": "user", "content": "Hello"}]}
-        body |= {"max_tokens": 4, "ignore_eos": True}
-        url = f"http://{HOST}:{port}/v1/chat/completions"
-        answer = httpx.post(url, json=body, timeout=120, trust_env=False)
-        assert answer.json()["usage"]["completion_tokens"] == 4
-    finally:
-        up.send_signal(signal.SIGINT)
-        status = up.wait(30)
-    assert status == 0
+    wait_for(lambda: up.poll() is not None or "Ctrl-C" in log.read_text(), START_SECONDS)
+    assert up.poll() is None, log.read_text()
+    body = {"model": "k3-mini", "messages": [{"role": "user", "content": "Hello"}]}
+    body |= {"max_tokens": 4, "ignore_eos": True}
+    url = f"http://{HOST}:{port}/v1/chat/completions"
+    answer = httpx.post(url, json=body, timeout=120, trust_env=False)
+    assert answer.json()["usage"]["completion_tokens"] == 4
+    up.send_signal(signal.SIGINT)
+    assert up.wait(30) == 0
