@@ -10,18 +10,34 @@ from router.plans import Plan, WorkerView
 _MARGIN = 0.8
 # A prompt that is too long to meet the target at all may still wait this share of it.
 _LEAST_PATIENCE = 0.25
+_LATENESS_GAIN = 0.2
 _MAX_RETRY_SECONDS = 60.0
 
 
-def patience_seconds(plan: Plan, config: AdmissionConfig) -> float:
-    """How long it may wait for others, in the router and on its worker together."""
-    target = config.first_token_seconds
-    if target is None:
-        return config.max_queue_seconds
-    if not plan.is_measured:
-        return min(config.max_queue_seconds, target)
-    own = plan.first_token_seconds - plan.wait_seconds
-    return min(config.max_queue_seconds, max(_MARGIN * target - own, _LEAST_PATIENCE * target))
+class Patience:
+    """A plan cannot know what will join its worker later, so first tokens run late under load.
+
+    This learns by how much, and takes that off the time that a request may wait.
+    """
+
+    def __init__(self, config: AdmissionConfig) -> None:
+        self._target, self._most = config.first_token_seconds, config.max_queue_seconds
+        self._late_seconds = 0.0
+
+    def observe(self, late_seconds: float) -> None:
+        """A first token came this long after its plan said."""
+        if self._target is not None:
+            bounded = min(max(late_seconds, 0.0), self._target / 2)
+            self._late_seconds += _LATENESS_GAIN * (bounded - self._late_seconds)
+
+    def seconds(self, plan: Plan) -> float:
+        """How long it may wait for others, in the router and on its worker together."""
+        if (target := self._target) is None:
+            return self._most
+        if not plan.is_measured:
+            return min(self._most, target)
+        own = plan.first_token_seconds - plan.wait_seconds + self._late_seconds
+        return min(self._most, max(_MARGIN * target - own, _LEAST_PATIENCE * target))
 
 
 def drain_seconds(plan: Plan, num_output_tokens: int, workers: Sequence[WorkerView]) -> float:

@@ -49,6 +49,7 @@ class Dispatcher:
         self._clock, self._call_later = clock, call_later
         self.survey = Survey(self._config, fleet)
         self._queue, self._shared = FairQueue(self._config.tenant_weights), SharedPrefills()
+        self._patience = admission.Patience(self._config)
         self._entries: dict[Ticket, Entry] = {}
         self._unplaced: set[Entry] = set()
         self._num_unplaced_tokens = 0
@@ -99,6 +100,9 @@ class Dispatcher:
     def on_output(self, ticket: Ticket, output: pb.Output) -> None:
         """Its decode worker has answered."""
         entry = self._entries.get(ticket)
+        if entry and entry.is_timed and output.token_ids:
+            entry.is_timed = False
+            self._patience.observe(self._clock() - entry.prefilled_at)
         if entry and entry.prefill and not output.finish:
             self.on_prefilled(ticket)
 
@@ -144,7 +148,7 @@ class Dispatcher:
             self._call_later(gather, partial(self._end_gathering, entry))
             return
         if self._queue or not self._try(entry, need, plan):
-            patience = admission.patience_seconds(plan, config)
+            patience = self._patience.seconds(plan)
             entry.deadline = entry.waiting_since + patience
             entry.drain_seconds = admission.drain_seconds(
                 plan, need.num_output_tokens, self.loads()
@@ -175,7 +179,7 @@ class Dispatcher:
             return True
         if self._follow(entry, plan):
             return True
-        patience = admission.patience_seconds(plan, self._config)
+        patience = self._patience.seconds(plan)
         entry.deadline = entry.waiting_since + patience
         wait = self._clock() - entry.waiting_since + plan.wait_seconds * plan.is_measured
         if plan.can_start and wait > patience:
@@ -211,6 +215,7 @@ class Dispatcher:
             self._queue.charge(entry.tenant, need.num_tokens - plan.num_cached_tokens + output)
         self.survey.book(entry, need, plan)
         entry.prefilled_at = self._clock() + plan.first_token_seconds
+        entry.is_timed = plan.is_measured
         self._shared.lead(entry, plan.prefill or plan.decode, plan.num_cached_tokens)
         entry.ticket.on_plan(plan)
 

@@ -47,6 +47,8 @@ class Entry:
     stream: tuple[Ledger, Stream] | None = None
     prefilled_at: float = 0.0
     """Predicted."""
+    is_timed: bool = False
+    """Its first token is still to come, and will be held against that prediction."""
 
     @property
     def tenant(self) -> str:
