@@ -3,7 +3,7 @@
 import pytest
 
 from cluster_api.proto import generation_pb2 as pb
-from cluster_api.proto.worker_pb2 import Load
+from cluster_api.proto.worker_pb2 import Load, Step
 from tests.support.routing import Desk, snapshot, text
 
 SHARED = text(2048)
@@ -106,6 +106,27 @@ def test_a_request_that_moves_skips_the_queue_and_keeps_its_weights():
     desk.join("d-new", traits={"weights": "b"})
     desk.dispatcher.submit(call.ticket)
     assert [plan.decode for plan in call.plans] == ["d-old", "d-same"]
+
+
+def test_slowing_one_prefill_worker_moves_only_its_own_sessions():
+    names = ["p0", "p1", "p2", "p3"]
+    desk, homes = Desk(*names, "d"), names * 16
+    for seed, name in enumerate(homes):
+        desk.park(name, SHARED)
+        desk.park(name, sibling(seed))
+
+    def next_turns(slowdown):
+        for name in names * 20:
+            seconds = 0.5 * (slowdown if name == "p0" else 1)
+            desk.report(name, step=Step(num_prefill_tokens=1000, seconds=seconds))
+        for seed in range(len(homes)):
+            call = desk.ask(sibling(seed) + text(200, slowdown), route=pb.ROUTE_DISAGGREGATED)
+            desk.finish(call)
+            yield call.plan.prefill
+
+    assert list(next_turns(1)) == homes
+    moved = [now != home for now, home in zip(next_turns(5), homes, strict=True)]
+    assert moved == [home == "p0" for home in homes]
 
 
 def test_work_from_another_router_counts():

@@ -1,0 +1,97 @@
+"""The router's own code over modelled workers, at K3's sizes."""
+
+from collections import Counter
+
+import pytest
+
+from baton.bench.workload import Session, Span, Turn, synthetic_sessions
+from baton.simulation.cluster import Setup, SimulatedCluster
+from baton.simulation.hardware import Hardware, Machine
+from baton.simulation.policies import Policy
+from baton.simulation.replay import Client, make_clients, replay
+from baton.simulation.results import Targets, summarise
+from cluster_api.config import Config
+from cluster_api.config.admission import AdmissionConfig
+
+TARGETS = Targets(first_token_seconds=2.0, inter_token_seconds=float("inf"))
+
+
+def run(sessions, *shape, ramp_seconds=0, **setup):
+    cluster = SimulatedCluster(Setup(*shape, **setup))
+    return replay(cluster, make_clients(sessions, len(sessions), ramp_seconds))
+
+
+def cold(rate, seconds, tenant="", num_tokens=4000):
+    """Unrelated prompts at a steady rate."""
+    turn = Turn((Span(0, num_tokens),), Span(1, 4))
+    starts = (number / rate for number in range(round(rate * seconds)))
+    return [Client(Session("", (turn,), at), f"{tenant}{at}", tenant) for at in starts]
+
+
+def with_target(num_prefill=0):
+    config = Config(admission=AdmissionConfig(first_token_seconds=TARGETS.first_token_seconds))
+    return SimulatedCluster(Setup(num_prefill, 1, config=config))
+
+
+def test_one_request_takes_what_the_hardware_says():
+    machine = Machine(
+        prefill_token_seconds=1e-3, prefill_pair_seconds=0, decode_seconds=0, decode_pair_seconds=0
+    )
+    hardware = Hardware(decode=machine, frontend_seconds=0.5)
+    session = Session("", (Turn((Span(0, 1001),), Span(1, 11)),))
+    (outcome,) = run([session], 0, 1, hardware=hardware, policy=Policy.STICKY)
+    # Two steps, because a state is kept before the last token.
+    assert outcome.first_token_seconds == pytest.approx(1.001 + 2 * 0.01 + 0.5)
+    assert outcome.inter_token_seconds == pytest.approx(0.01)
+
+
+def test_a_handoff_moves_the_state_and_only_the_rows_that_are_missing():
+    first, second = run(synthetic_sessions(1, 2), 1, 1, policy=Policy.STICKY)
+    assert first.moved_bytes == 449_372_160 + 29_999 * 27_648
+    assert second.moved_bytes == 449_372_160 + 2_048 * 27_648
+
+
+def test_agents_compute_nearly_the_ideal_and_less_than_under_other_policies():
+    sessions = synthetic_sessions(7, 4, num_output_tokens=400)
+    figures = {
+        policy: summarise(run(sessions, 2, 3, ramp_seconds=20, policy=policy), TARGETS)
+        for policy in Policy
+    }
+    ours = figures.pop(Policy.BATON)
+    assert ours.computed_over_ideal < 1.05 and ours.predicted_share == 1
+    for theirs in figures.values():
+        assert theirs.computed_over_ideal > ours.computed_over_ideal
+        assert theirs.first_token_seconds.p50 > ours.first_token_seconds.p50
+    assert figures[Policy.ATTENTION_ONLY].predicted_share < 1
+
+
+@pytest.mark.parametrize(("pool_bytes", "is_reused"), [(0, False), (10**12, True)])
+def test_an_evicted_session_comes_back_from_the_pool(pool_bytes, is_reused):
+    hardware = Hardware(decode=Machine(capacity_bytes=10**9))
+    sessions = synthetic_sessions(3, 2, 1, 20_000, 100, 10, think_seconds=60)
+    outcomes = run(sessions, 0, 1, pool_bytes, ramp_seconds=30, hardware=hardware)
+    assert (outcomes[3].num_cached_tokens == 20_010) == is_reused
+    assert outcomes[3].num_cached_tokens == outcomes[3].plan.num_cached_tokens
+
+
+def test_64_sessions_with_one_prefix_spread_over_the_prefill_workers_and_compute_it_once():
+    outcomes = run(synthetic_sessions(64, 1, num_output_tokens=20), 4, 4)
+    counts = Counter(outcome.plan.prefill for outcome in outcomes if outcome.plan.prefill)
+    assert len(counts) == 4 and max(counts.values()) <= 0.4 * counts.total()
+    assert sum(outcome.num_cached_tokens < 19_968 for outcome in outcomes) == 1
+
+
+@pytest.mark.parametrize("num_prefill", [0, 1])
+def test_at_three_times_capacity_goodput_holds_and_refusals_come_at_once(num_prefill):
+    capacity = 4.7 * (1 + num_prefill)
+    peak, over = (replay(with_target(num_prefill), cold(n * capacity, 30)) for n in (1, 3))
+    assert summarise(over, TARGETS).goodput > 0.9 * summarise(peak, TARGETS).goodput
+    refused = [outcome for outcome in over if outcome.error]
+    assert len(refused) > len(over) / 2 and not any(outcome.plan for outcome in refused)
+    assert sum(o.ended_at == o.sent_at for o in refused) > 0.8 * len(refused)
+
+
+def test_one_tenants_flood_leaves_another_its_share():
+    outcomes = replay(with_target(), cold(15, 12, "flood") + cold(1.5, 12, "quiet"))
+    quiet = [outcome for outcome in outcomes if outcome.tenant == "quiet"]
+    assert summarise(quiet, TARGETS).attainment > 0.9
