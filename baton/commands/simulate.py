@@ -4,11 +4,12 @@ import json
 from typing import Annotated
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
 from baton import options
 from baton.simulation import options as shared
+from cluster_api.config.section import Bytes
 from cluster_api.errors import UserError
 
 
@@ -81,6 +82,6 @@ def simulate(
 
 def _read_size(text: str) -> int:
     try:
-        return min(int(TypeAdapter(ByteSize).validate_python(text)), 1 << 60)
+        return min(int(TypeAdapter(Bytes).validate_python(text)), 1 << 60)
     except ValidationError:
         raise UserError(f"--pool takes a size such as 512GB, not {text!r}") from None

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import yaml
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from cluster_api.config.section import Section
+from cluster_api.config.load import read_settings
+from cluster_api.config.section import Bytes, Section
 from cluster_api.errors import UserError
 from cluster_api.proto.worker_pb2 import Hello
 from router.cost import Link, Speed
@@ -33,7 +33,7 @@ class Machine(Section):
     row_bytes: PositiveInt = 27_648
     state_bytes: NonNegativeInt = 449_372_160
     num_ranks: PositiveInt = 8
-    capacity_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(60_000_000_000)
+    capacity_bytes: Annotated[Bytes, Field(gt=0)] = ByteSize(60_000_000_000)
     """Of one rank, which holds every row and its share of each state."""
     block_tokens: PositiveInt = 1536
     max_tokens: PositiveInt = 1_048_576
@@ -83,15 +83,9 @@ class Hardware(Section):
 
 
 def read_hardware(path: Path) -> Hardware:
-    """YAML or JSON. Top-level machine fields apply to both roles. Raises UserError."""
-    try:
-        given = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not YAML or JSON: {error}") from None
-    if not isinstance(given, dict):
-        raise UserError(f"{path} must hold a mapping, such as prefill_token_seconds: 0.00005")
+    """Top-level machine fields apply to both roles. Raises UserError."""
+    if not (given := read_settings(path)):
+        raise UserError(f"{path} holds no setting, such as prefill_token_seconds: 0.00005")
     both = {name: given.pop(name) for name in list(given) if name in Machine.model_fields}
     for role, defaults in (("prefill", _PREFILL_DEFAULTS), ("decode", {})):
         if isinstance(own := given.get(role) or {}, dict):

@@ -31,7 +31,7 @@ def load_config(
 ) -> Config:
     """`overrides` maps dotted keys to values; None means not given. Raises UserError."""
     path = path or (Path(environment["BATON_CONFIG"]) if environment.get("BATON_CONFIG") else None)
-    values = _read_file(path) if path else {}
+    values = read_settings(path) if path else {}
     origins: dict[str, str] = {}
     for name, text in environment.items():
         is_ours = name.startswith(ENV_PREFIX) and not _OTHER_VARIABLES.fullmatch(name)
@@ -71,7 +71,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, Any]:
+    """YAML, JSON or TOML, not yet checked. Raises UserError."""
     try:
         data = path.read_bytes()
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

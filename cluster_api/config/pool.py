@@ -3,7 +3,7 @@ from typing import Annotated
 
 from pydantic import ByteSize, Field, PositiveInt
 
-from cluster_api.config.section import Address, Seconds, Section
+from cluster_api.config.section import Address, Bytes, Seconds, Section
 
 
 class PoolConfig(Section):
@@ -13,17 +13,17 @@ class PoolConfig(Section):
     """The store's master. Workers have no pool without it; `baton up` then starts its own."""
     port: Annotated[int, Field(ge=1, le=65534)] = 8200
     """The port of `baton store`. Its key listing and metrics take the next one, over HTTP."""
-    memory_bytes: ByteSize = ByteSize(512 << 20)
+    memory_bytes: Bytes = ByteSize(512 << 20)
     """The memory that one `baton store` lends to the pool. With 0 it runs only the master."""
     ssd_path: Path | None = None
     """A folder to which `baton store` offloads entries, so that they outlast its memory."""
-    ssd_bytes: ByteSize = Field(default=ByteSize(100 << 30), ge=16 << 20)
+    ssd_bytes: Bytes = Field(default=ByteSize(100 << 30), ge=16 << 20)
     """The most that `baton store` keeps in `ssd_path`."""
     min_tokens: PositiveInt = 64
     """Shorter snapshots are not written: computing them again is cheaper."""
     idle_seconds: float = Field(default=2.0, ge=0, allow_inf_nan=False)
     """A turn's state is written once this long has passed without the session's next turn."""
-    window_bytes: ByteSize = Field(default=ByteSize(16 << 20), ge=1 << 16)
+    window_bytes: Bytes = Field(default=ByteSize(16 << 20), ge=1 << 16)
     """The most that one call moves. Each rank has two staging buffers of this size."""
     timeout_seconds: Seconds = 4.0
     """After a call this slow, a worker does without the pool until it answers again."""

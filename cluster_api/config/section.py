@@ -1,8 +1,9 @@
 """The base of every configuration section, and the value types that they share."""
 
+import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 
 def _as_text(value: Any) -> Any:
@@ -10,6 +11,14 @@ def _as_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
+def _whole_size(value: Any) -> Any:
+    """Pydantic stops reading at a character that it does not know, so 1,5GB would be one byte."""
+    if isinstance(value, str) and not re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", value):
+        raise ValueError("expected a size such as 1.5GB or 512MiB")
+    return value
+
+
+Bytes = Annotated[ByteSize, BeforeValidator(_whole_size)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 PortOrAny = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]

@@ -2,7 +2,7 @@ from typing import Literal
 
 from pydantic import ByteSize, Field, PositiveInt
 
-from cluster_api.config.section import Seconds, Section
+from cluster_api.config.section import Bytes, Seconds, Section
 
 
 class TransferConfig(Section):
@@ -16,7 +16,7 @@ class TransferConfig(Section):
     """A read that takes longer fails its pull, and the tokens are computed instead."""
     lanes: PositiveInt = 2
     """Reads that each rank runs at once, each on a connection of its own."""
-    window_bytes: ByteSize = Field(default=ByteSize(8 << 20), ge=1 << 16)
+    window_bytes: Bytes = Field(default=ByteSize(8 << 20), ge=1 << 16)
     """The size of one read, and of the staging buffer that receives it."""
-    quarantine_bytes: ByteSize = ByteSize(256 << 20)
+    quarantine_bytes: Bytes = ByteSize(256 << 20)
     """The most staging memory that a rank sets aside after failed reads."""

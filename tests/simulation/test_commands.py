@@ -52,7 +52,7 @@ def test_settings_reach_the_simulated_router():
         (simulate, ["--decode=999"], "at most 1000 workers"),
         (simulate, ["--decode=0"], "--decode must be at least 1"),
         (simulate, ["--policy=best"], "not 'best'"),
-        (simulate, ["--pool=large"], "such as 512GB"),
+        (simulate, ["--pool=1,5TB"], "such as 512GB"),
         (simulate, ["--scale=nan"], "--scale must be above 0"),
         (simulate, ["--scale=900"], "no request fits"),
         (simulate, ["--hardware=absent.yaml"], "cannot read absent.yaml"),
