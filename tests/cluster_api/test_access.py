@@ -79,7 +79,8 @@ async def code_of(awaitable):
 
 
 async def relay_code(channel, **options):
-    return await code_of(router_pb2_grpc.RouterStub(channel).Relay(iter(()), **options).read())
+    # Left open for writing: gRPC reports a half-close on a dead channel as a local cancel.
+    return await code_of(router_pb2_grpc.RouterStub(channel).Relay(**options).read())
 
 
 async def test_each_method_takes_only_its_own_kind_of_key():
