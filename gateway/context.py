@@ -28,7 +28,7 @@ class RequestContext:
     ignored: set[str] = field(default_factory=set)
     """What the client sent that has no effect. It is told in a header."""
     num_inline_tools: int = 0
-    """The last of the request's tools, which its system messages declare in place."""
+    """The last of the request's tools, which only its system messages declare."""
     response_format: dict[str, Any] | None = None
     """For the prompt, where vLLM's request would give it to the grammar alone."""
     chat_prompt: ChatPrompt | None = None

@@ -14,6 +14,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
 from gateway.apis.call import Call, check_schemas, server_event
+from gateway.apis.late_tools import declare_in_place, names_loaded_by
 from gateway.body import Body
 from gateway.conversation import without_billing_line
 from gateway.errors import ApiError, invalid
@@ -29,6 +30,16 @@ class _Converter(AnthropicServingMessages):
         converted = super()._build_base_request(request, [])
         converted.messages = messages  # `read_conversation` checks them
         return converted
+
+    @classmethod
+    def _convert_messages(cls, messages: list[Any], converted: list[Any], **options: Any) -> None:
+        for message in messages:
+            own: list[Any] = []
+            super()._convert_messages([message], own, **options)
+            # A result's image becomes a user message, which must not part it from the next result.
+            converted += sorted(own, key=lambda each: each["role"] != "tool")
+            if names := list(names_loaded_by(message)):
+                converted.append({"role": "system", "content": "", "loads": names})
 
 
 class Messages(Call):
@@ -53,6 +64,9 @@ class Messages(Call):
         if given.messages and given.messages[-1].role == "assistant":
             request.add_generation_prompt, request.continue_final_message = False, True
         self._check_tools(request)
+        if is_k3:
+            early = {tool.name for tool in given.tools or () if not tool.defer_loading}
+            self.context.num_inline_tools = declare_in_place(request, early)
         return request
 
     def _check_tools(self, request: Any) -> None:

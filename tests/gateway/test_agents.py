@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -99,6 +100,33 @@ def test_claude_codes_reminders_billing_line_and_key_order_change_no_earlier_tok
         assert f"<system-reminder>{number}" in prompt and "billing" not in prompt
         known = prompt + answer
         history.append({"role": "assistant", "content": reply.json()["content"]})
+
+
+def test_a_tool_that_is_loaded_later_changes_no_earlier_token(http, router):
+    def tool(name, **fields):
+        return {"name": name, "description": f"about {name}", "input_schema": SCHEMA, **fields}
+
+    reference = {"type": "tool_reference", "tool_name": "found"}
+    call = {"type": "tool_use", "id": "c", "name": "search", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [reference]}
+    search = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    changes = (
+        {"type": "tool_reference", "name": "found"},
+        {"type": "tool_definition", "definition": tool("added")},
+    )
+    additions = [{"type": "tool_addition", "tool": change} for change in changes]
+    tools, history, known = [tool("hidden", defer_loading=True), tool("search")], [], ""
+    for new_tools, messages, declared in (
+        ([], [{"role": "user", "content": "ask"}], ["search"]),
+        ([tool("found", defer_loading=True)], search, ["search", "found"]),
+        ([], [{"role": "system", "content": additions}], ["search", "found", "added"]),
+    ):
+        tools, history = new_tools + tools, history + messages
+        post(http, MESSAGES, tools=tools, messages=history)
+        prompt = text_of(router.requests[-1])
+        assert prompt.startswith(known)
+        assert re.findall(r"about (\w+)", prompt) == declared
+        known = prompt.rpartition('⟨message role="assistant"⟩')[0]
 
 
 def test_the_router_is_told_where_the_system_prompt_and_the_history_end(http, router):

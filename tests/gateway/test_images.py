@@ -82,6 +82,20 @@ def test_each_api_carries_the_same_image(http, router):
     assert len(first) == 1 and others == [first, first]
 
 
+def test_results_pair_with_their_calls_across_an_image(http, router):
+    source = {"type": "base64", "media_type": "image/png", "data": data_url("red").split(",")[1]}
+    calls = [{"type": "tool_use", "id": name, "name": name, "input": {}} for name in ("ls", "view")]
+    results = [
+        {"type": "tool_result", "tool_use_id": name, "content": content}
+        for name, content in (("view", [{"type": "image", "source": source}]), ("ls", "files"))
+    ]
+    messages = [{"role": "assistant", "content": calls}, {"role": "user", "content": results}]
+    assert http.post(MESSAGES, json={**bodies()[MESSAGES], "messages": messages}).is_success
+    prompt = text_of(router.requests[0])
+    assert 'tool="ls" index="1"⟩files' in prompt and 'tool="view" index="2"' in prompt
+    assert len(router.requests[0].media) == 1
+
+
 def test_only_a_listed_host_is_fetched_from(http, image_host, tmp_path):
     port, asked = image_host
     (tmp_path / "red.png").write_bytes(png("red"))

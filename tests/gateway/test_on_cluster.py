@@ -125,7 +125,7 @@ def test_a_text_model_refuses_an_image(cluster):
 
 
 def test_no_tenant_hits_anothers_cache_through_any_gateway_process(cluster, tmp_path):
-    arguments = [f"--set=security.tenants.{name}.keys=[{name}]" for name in ("red", "blue")]
+    arguments = [f'--set=security.tenants.{name}.keys=["{name}"]' for name in ("red", "blue")]
     router = ScriptedRouter()
     router.port, router.num_links = cluster.port + 1, 1
     with gateway_over(router, tmp_path, "--set=gateway.processes=2", *arguments) as http:
