@@ -64,3 +64,8 @@ def test_json_may_not_repeat_a_key_either(tmp_path):
 def test_variables_that_kubernetes_sets_for_a_service_are_not_settings():
     injected = {"BATON_PORT": "tcp://10.0.0.1:80", "BATON_ROUTER_SERVICE_HOST": "10.0.0.1"}
     assert load_config(environment=injected).port == 8000
+
+
+def test_the_keys_that_client_commands_read_are_not_settings():
+    environment = {"BATON_API_KEY": "key", "BATON_ADMIN_KEY": "admin"}
+    assert load_config(environment=environment) == load_config(environment={})
