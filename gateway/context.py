@@ -36,6 +36,7 @@ class RequestContext:
     """Whether a grammar writes K3's markers. It may spell them out of ordinary tokens."""
 
     engine_ids: list[str] = field(default_factory=list)
+    image_bytes: int = 0
     placement: Placement | None = None
     reuse: Reuse | None = None
     has_answered: bool = False

@@ -33,6 +33,7 @@ class RouterClient:
         self.resources = SimpleNamespace(engine_dead=False, stop_requested=False)
         self.engine_ranks_managed = [0]
         self._pacer = Pacer(config.gateway.events_per_second)
+        self._max_image_bytes = config.gateway.limits.image_bytes
         self._streams: dict[str, _Stream] = {}
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
@@ -42,6 +43,11 @@ class RouterClient:
         context = CURRENT.get()
         context.engine_ids.append(request.request_id)
         message = to_generate_request(request, context)
+        if message.media:
+            context.image_bytes += sum(map(len, message.engine_request))
+            if context.image_bytes > (most := self._max_image_bytes):
+                problem = f"the images decode to over {most} bytes (gateway.limits.image_bytes)"
+                raise ApiError(413, problem)
         self._streams[request.request_id] = _Stream(context, len(request.prompt_token_ids))
         self.relay.submit(message)
 

@@ -95,7 +95,7 @@ class Relay:
 
     async def _converse(self) -> None:
         outbox = Outbox[GenerateRequest | str]()
-        call = self.stub.Relay(_pack(batch) async for batch in outbox.batches())
+        call = self.stub.Relay(_pack(batch) async for batch in outbox.batches(_size_of))
         try:
             batches = aiter(call)
             if await asyncio.wait_for(anext(batches, None), _GREETING_SECONDS) is None:
@@ -145,6 +145,10 @@ class Relay:
 
 def _unavailable(request_id: str) -> Output:
     return error_output(request_id, Error.UNAVAILABLE, "no router answers")
+
+
+def _size_of(item: GenerateRequest | str) -> int:
+    return len(item) if isinstance(item, str) else item.ByteSize()
 
 
 def _pack(items: list[GenerateRequest | str]) -> router_pb2.RelayRequests:

@@ -57,7 +57,7 @@ class Links:
 
     async def _converse(self, address: str, channel: grpc.aio.Channel) -> None:
         outbox, worker = Outbox[Command](), None
-        batches = (Commands(commands=batch) async for batch in outbox.batches())
+        batches = (Commands(commands=batch) async for batch in outbox.batches(Command.ByteSize))
         call = WorkerStub(channel).Session(batches, wait_for_ready=True)
         try:
             async for report in call:

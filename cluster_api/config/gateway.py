@@ -20,6 +20,8 @@ class Limits(Section):
     """Tools in one request."""
     images: Annotated[int, Field(ge=0)] = 600
     """Images in one request."""
+    image_bytes: Annotated[int, Field(ge=1, le=448 << 20)] = 448 << 20
+    """Their resized pixels, at 3 bytes each, times `n`. They travel in one gRPC message."""
     choices: Count = 128
     """`n`, times the number of prompts."""
 

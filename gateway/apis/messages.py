@@ -50,6 +50,8 @@ class Messages(Call):
         extensions = {name: body.pop(name) for name in _EXTENSIONS if name in body}
         given = self.validate(self.model, body)
         self._check_blocks(given)
+        if body.get("metadata"):
+            self.context.ignored.add("metadata")
         handler, is_k3 = self.handlers.anthropic_serving_messages, self.frontend.is_k3
         # K3 reads a system message wherever it stands, so a new reminder changes nothing earlier.
         merges = handler._merge_inline_system and not is_k3

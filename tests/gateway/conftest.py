@@ -13,7 +13,14 @@ SETTINGS = {
         "heartbeat_seconds": 1,
         "stall_seconds": 3,
         "image_domains": ["localhost"],
-        "limits": {"body_bytes": 1 << 20, "messages": 200, "tools": 20, "images": 3, "choices": 8},
+        "limits": {
+            "body_bytes": 1 << 20,
+            "messages": 200,
+            "tools": 20,
+            "images": 3,
+            "image_bytes": 100_000,
+            "choices": 8,
+        },
     },
     "security": {
         "api_key": "key",

@@ -15,14 +15,14 @@ from tests.support.scripted_router import text_of
 _, CHAT, RESPONSES, MESSAGES = bodies()
 
 
-def png(colour):
+def png(colour, size=(84, 56)):
     file = io.BytesIO()
-    Image.new("RGB", (84, 56), colour).save(file, "PNG")
+    Image.new("RGB", size, colour).save(file, "PNG")
     return file.getvalue()
 
 
-def data_url(colour):
-    return f"data:image/png;base64,{base64.b64encode(png(colour)).decode()}"
+def data_url(*look):
+    return f"data:image/png;base64,{base64.b64encode(png(*look)).decode()}"
 
 
 def ask(http, *urls, key="key", **extra):
@@ -114,3 +114,12 @@ def test_a_broken_image_or_too_many_are_refused(http, router):
     for url in ("data:", "data:image/png;base64,AAAA", data_url("red")[:-60]):
         assert ask(http, url).is_client_error
     assert router.requests == []
+
+
+def test_a_small_file_of_many_pixels_is_refused_before_it_reaches_the_link(http, router):
+    response = ask(http, data_url("red", (280, 280)))
+    assert response.status_code == 413 and "limits.image_bytes" in response.text
+    assert router.requests == []
+    content = [{"type": "image_url", "image_url": {"url": data_url("red")}}]
+    response = http.post(CHAT, json={"messages": [{"role": "user", "content": content}], "n": 8})
+    assert response.status_code == 413
