@@ -22,6 +22,7 @@ _ORIGIN = struct.Struct("<16sd24x")
 _DISTRUST_MARGIN_SECONDS = 2.0
 # Mooncake's status codes.
 _NO_SPACE, _TOO_LARGE, _NOT_READY, _NOT_FOUND, _LEASE_EXPIRED = -200, -600, -703, -704, -707
+_OVERTAKEN = -601
 
 
 class Outcome(Enum):
@@ -87,7 +88,8 @@ class Objects:
         pinned = import_mooncake("store").ReplicateConfig()
         pinned.with_hard_pin = True
         until = struct.pack("<d", time.time() + _DISTRUST_MARGIN_SECONDS)
-        _checked([self._store.upsert(name, until, pinned)])
+        # Every worker is told at once, and another's write serves as well as this one.
+        _checked([self._store.upsert(name, until, pinned)], _OVERTAKEN)
 
     def _distrusted_until(self, tag: bytes) -> float:
         if not self.exist([_distrust_name(tag)])[0]:
