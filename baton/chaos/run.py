@@ -14,7 +14,8 @@ from baton.chaos.streams import HUNG
 from cluster_api.errors import UserError
 from k3_cpu.plugin import has_gpu
 
-_NUM_REPLAYS = 5
+_NUM_REPLAYS = 15
+_MIN_SESSIONS = 6
 _SETTLE_SECONDS = 5
 _MAX_GROWTH = 0.05
 _MIB = 1 << 20
@@ -59,7 +60,7 @@ def run_chaos(
         tolerance = (1e-3 if is_exact else 0.5) if tolerance is None else tolerance
         load = Load(cluster.url, cluster.model, seed, tolerance, is_exact)
         say("Recording the undisturbed answers")
-        load.record(max(NUM_CLIENTS, num_requests // (NUM_TURNS * _NUM_REPLAYS)))
+        load.record(max(_MIN_SESSIONS, num_requests // (NUM_TURNS * _NUM_REPLAYS)))
         first_pids = {name: cluster.pid(name) for name in ("gateway", *cluster.names)}
         faults, spans = plan_faults(num_faults, cluster.names, seed), []
 

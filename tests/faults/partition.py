@@ -19,7 +19,8 @@ from tests.support.answers import fresh_salt, prompt_of
 from tests.support.cluster import START_SECONDS, wait_for
 
 NEAR, FAR = "10.77.0.1", "10.77.0.2"
-SAMPLING = pb.Sampling(max_tokens=300, seed=3, frequency_penalty=0.3, ignore_eos=True)
+SMALL = "--max-model-len=1024", f"--kv-cache-memory-bytes={128 << 20}"
+SAMPLING = pb.Sampling(max_tokens=120, seed=3, frequency_penalty=0.3, ignore_eos=True)
 
 
 def main(ip, folder, processes):
@@ -31,7 +32,7 @@ def main(ip, folder, processes):
 
     def baton(name, host, *arguments, inside=()):
         flags = f"--host={host}", "--set=security.allow_unauthenticated=true"
-        start(name, *inside, sys.executable, "-m", "baton", *arguments, *flags)
+        start(name, *inside, sys.executable, "-m", "baton", arguments[0], *flags, *arguments[1:])
 
     def run(text, inside=()):
         subprocess.run([*inside, ip, *text.split()], check=True)
@@ -44,7 +45,7 @@ def main(ip, folder, processes):
         run(f"address add {address}/24 dev {device}", inside)
         run(f"link set dev {device} up", inside)
         run("link set dev lo up", inside)
-        baton(device, address, "decode", f"--name={device}", inside=inside)
+        baton(device, address, "decode", f"--name={device}", "--", *SMALL, inside=inside)
     baton("router", "127.0.0.1", "router", f"--worker={NEAR}:8100", f"--worker={FAR}:8100")
     router = RouterStub(grpc.insecure_channel("127.0.0.1:8001", [("grpc.enable_http_proxy", 0)]))
 

@@ -1,16 +1,20 @@
 """One prefill and two decode workers that tests may break, and streams through them."""
 
+import json
 import os
 import signal
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from baton.chaos.load import SAMPLINGS
 from baton.chaos.streams import Stream, find_difference
+from kv_transfer.pool.names import MARKER
 from tests.support.answers import complete, fresh_salt, prompt_of
 from tests.support.cluster import HOST, Cluster, free_port, wait_for
 from tests.support.programs import REPOSITORY
+from tests.support.store import names_in
 
 STALL_SECONDS = 5
 WORKERS = ("decode-0", "decode-1", "prefill-0")
@@ -25,13 +29,21 @@ class Rig(Cluster):
             "health.stall_seconds": STALL_SECONDS,
             "health.canary_seconds": 2,
             "health.failover_seconds": 30,
+            "pool.idle_seconds": 0.5,
         }
-        flags = ["--max-model-len=4096", "--worker-extension-cls=tests.faults.sabotage.Extension"]
+        flags = [
+            "--max-model-len=4096",
+            f"--kv-cache-memory-bytes={256 << 20}",
+            "--worker-extension-cls=tests.faults.sabotage.Extension",
+        ]
         own = [f"--set={name}={value}" for name, value in settings.items()]
         super().__init__(folder, "--decode=2", *own, "--", *flags)
         self.grpc_address, self.orders = f"{HOST}:{first}", folder / "orders"
         self.orders.mkdir()
+        self._lengths = count(310, 10)  # the pool's names tell entries apart by their lengths
         self.launcher.environment = {"SABOTAGE_FOLDER": self.orders, "PYTHONPATH": REPOSITORY}
+        # The worst case: a read that was given up is still open when its peer wakes.
+        self.launcher.environment["MC_TRANSFER_TIMEOUT"] = "60"
 
     def pid(self, name):
         """Of a process's name, or a worker's id."""
@@ -97,15 +109,24 @@ class Rig(Cluster):
         """Cold, unless the body has a salt."""
         return self.begin(body, route).end()
 
-    def pooled_answer(self, prompt, salt):
-        """Computed by one decode worker, and in the pool by the time that this returns."""
+    def answers(self, bodies):
+        return [running.end() for running in [self.begin(body, "local") for body in bodies]]
 
-        def num_written():
-            return self.metric("baton_worker_pool_writes_total", outcome="written")
+    @property
+    def store_address(self):
+        return json.loads((self.folder / "config.json").read_text())["pool"]["address"]
 
-        before, answer = num_written(), complete(self, prompt, "local", salt, max_tokens=1)
-        wait_for(lambda: num_written() > before, what="a write to the pool")
-        return answer
+    def pooled_session(self, seconds=30):
+        """A prompt, its salt and one worker's answer. Returns once the pool holds the prompt."""
+        prompt, salt = prompt_of(next(self._lengths)), fresh_salt()
+        answer, marker = complete(self, prompt, "local", salt), f"/{MARKER}/{len(prompt) - 1}/"
+
+        def is_written():
+            with suppress(OSError):
+                return any(marker in name for name in names_in(self.store_address))
+
+        wait_for(is_written, seconds, "a write to the pool")
+        return prompt, salt, answer
 
     def begin(self, body, route="auto"):
         return Running(self, {"cache_salt": fresh_salt()} | body, route)

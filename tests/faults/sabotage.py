@@ -14,6 +14,7 @@ from cluster_api.proto.generation_pb2 import Reuse
 from engine_host.attempts import Attempts
 from engine_host.host import Host
 from k3_cpu.model.causal_lm import K3ForCausalLM
+from kv_transfer.pool.orders import PoolOrders
 from kv_transfer.transport import Transport
 
 ORDERS = Path(os.environ["SABOTAGE_FOLDER"]) / str(os.getpid())
@@ -56,6 +57,8 @@ def compute_logits(original, *args, **kwargs):
             logits[:, 65] = logits.max() + 30
         case "crawl" | "crawl, and wait at the pool":
             time.sleep(0.1)
+        case "creep":
+            time.sleep(1)
         case "freeze":
             while order() == "freeze":
                 time.sleep(0.5)
@@ -88,10 +91,14 @@ def submit(original, attempts, session, prepared):
     return original(attempts, session, prepared)
 
 
+@wrap(PoolOrders, "on_parked")
+def on_parked(original, *args):
+    return None if order() == "write nothing" else original(*args)
+
+
 @wrap(Host, "_advance")
 def advance(original, host):
     if order() == "evict":
-        for snapshot in list(host._scheduler.cache):
-            host._scheduler.cache.evict(snapshot)
-        ORDERS.unlink()
+        host._evict_parked()
+        ORDERS.unlink(missing_ok=True)
     return original(host)

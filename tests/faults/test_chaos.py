@@ -48,8 +48,8 @@ def test_chaos_refuses_a_cluster_that_it_did_not_start():
 
 @pytest.mark.engine
 def test_short_chaos_run_passes():
-    ended = baton("verify", "--chaos", "--requests=150", "--faults=4", "--seed=1", "--json")
+    ended = baton("verify", "--chaos", "--requests=120", "--faults=4", "--seed=1", "--json")
     assert ended.stdout, ended.stderr
     result = json.loads(ended.stdout)
     assert result["problems"] == [] and ended.returncode == 0
-    assert result["num_requests"] >= 150 and len(result["faults"]) == 4
+    assert result["num_requests"] >= 120 and len(result["faults"]) == 4

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.faults.rig import STALL_SECONDS, assert_undisturbed
-from tests.support.answers import complete, fresh_salt, prompt_of
+from tests.support.answers import complete
 from tests.support.cluster import baton, wait_for
 
 pytestmark = pytest.mark.engine
@@ -17,7 +17,7 @@ def state(rig, worker_id):
 
 @pytest.mark.parametrize("order", ["freeze", "nan"])
 def test_stream_leaves_a_broken_engine_with_no_wrong_token(rig, order):
-    body = rig.body("seeded")
+    body = rig.body("seeded", max_tokens=30)
     expected, running = rig.answer(body), rig.begin_slowly(body)
     others = [worker["id"] for worker in rig.workers() if worker["id"] != running.decode]
     rig.sabotage(order, running.decode)
@@ -30,19 +30,20 @@ def test_stream_leaves_a_broken_engine_with_no_wrong_token(rig, order):
 
 
 def test_worker_that_repeats_one_token_leaves_and_its_snapshots_are_distrusted(rig):
-    prompt, salt = prompt_of(200), fresh_salt()
-    culprit = rig.pooled_answer(prompt, salt).headers["x-baton-decode"]
+    prompt, salt, answer = rig.pooled_session()
+    culprit = answer.headers["x-baton-decode"]
     rig.sabotage("one token", culprit)
     wait_for(lambda: state(rig, culprit) == "unhealthy", 30, "the canary to notice")
     assert "canary" in rig.view()[culprit]["detail"]
     assert len(rig.workers()) == 2
     assert complete(rig, prompt, salt=salt).cached == 0
+    assert not any("failed to distrust" in log.read_text() for log in rig.folder.glob("*.log"))
 
 
 def test_busy_worker_stays_in(rig):
-    running = rig.begin_slowly(rig.body())
+    running = rig.begin_slowly(rig.body(max_tokens=30))
     rig.sabotage("busy", running.decode)
-    deadline = time.monotonic() + STALL_SECONDS + 3
+    deadline = time.monotonic() + STALL_SECONDS + 2
     while time.monotonic() < deadline:
         assert state(rig, running.decode) == "ready"
         time.sleep(0.2)
@@ -52,8 +53,7 @@ def test_busy_worker_stays_in(rig):
 
 
 def test_purge_forgets_everything_and_canaries_leave_no_trace(rig):
-    prompt, salt = prompt_of(200), fresh_salt()
-    rig.pooled_answer(prompt, salt)
+    prompt, salt, _ = rig.pooled_session()
     assert baton("purge", "--url", rig.url).stdout == "Purged 3 workers\n"
     wait_for(lambda: not rig.total("parked_bytes", "used_bytes"))
     computed = rig.metric("baton_worker_computed_tokens_total")

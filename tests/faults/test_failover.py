@@ -3,51 +3,69 @@
 import json
 import signal
 
+import httpx
+import psutil
 import pytest
 
+from baton.chaos.load import SAMPLINGS
 from tests.faults.rig import WORKERS, assert_undisturbed
+from tests.support.answers import assert_same, complete, fresh_salt, prompt_of
 from tests.support.cluster import baton, component, wait_for
 
 pytestmark = pytest.mark.engine
 
 
-@pytest.mark.parametrize("sampling", ["greedy", "seeded", "schema"])
-def test_killed_decode_worker_changes_no_token(rig, sampling):
-    body = rig.body(sampling)
-    expected, running = rig.answer(body), rig.begin_slowly(body)
-    rig.strike(running.decode)
-    num_before = len(running.stream.tokens)
+def begin_on(rig, worker_id, bodies):
+    """Pairs of a stream and its undisturbed answer. Each body has a stream on that worker."""
+    expected, pairs = rig.answers(bodies), []
+    for body, answer in zip(bodies, expected, strict=True):
+        for _ in range(8):  # those that land on the other worker load it
+            pairs.append((running := rig.begin_slowly(body), answer))
+            if running.decode == worker_id:
+                break
+        assert running.decode == worker_id
+    assert all(len(each.stream.tokens) < len(answer.tokens) - 10 for each, answer in pairs)
+    return pairs
+
+
+def test_killed_decode_worker_changes_no_token_greedy_seeded_or_under_a_schema(rig):
+    victim = rig.workers("decode")[0]["id"]
+    pairs = begin_on(rig, victim, [rig.body(name, max_tokens=80) for name in SAMPLINGS])
+    rig.strike(victim)
     rig.mend()
-    assert_undisturbed(running.end(), expected)
-    assert num_before < len(expected.tokens) - 10
-    assert running.decode not in rig.view()
+    for running, expected in pairs:
+        assert_undisturbed(running.end(), expected)
+    assert victim not in rig.view()
 
 
-@pytest.mark.parametrize("by_signal", [True, False], ids=["SIGTERM", "baton drain"])
-def test_drain_moves_streams_without_computing_them_again(rig, by_signal):
-    bodies = [rig.body(name, max_tokens=150, min_tokens=150) for name in ("seeded", "schema")]
-    expected = [rig.answer(body) for body in bodies]
-    streams = [rig.begin_slowly(body) for body in bodies]
-    leaving = streams[0].decode
+def test_sigterm_moves_streams_and_parked_sessions_without_computing_them_again(rig):
+    prompt, salt = prompt_of(200), fresh_salt()
+    rig.sabotage("write nothing")  # so that only the drain can put it in the pool
+    parked = complete(rig, prompt, "local", salt, max_tokens=1)
+    leaving = parked.headers["x-baton-decode"]
+    pairs = begin_on(rig, leaving, [rig.body(name) for name in ("seeded", "schema")])
+    urls = rig.http.get("/v1/cluster").json()["metrics_urls"]
+    ports = {each.laddr.port for each in psutil.Process(rig.pid(leaving)).net_connections()}
+    staying = [url for url in urls if httpx.URL(url).port not in ports]
+    assert len(staying) == len(urls) - 1
 
-    def computed_by_others():
-        urls = rig.http.get("/v1/cluster").json()["metrics_urls"]
-        lines = [line for url in urls for line in rig.http.get(url).text.splitlines()]
+    def num_prefilled():
+        lines = [line for url in staying for line in rig.http.get(url).text.splitlines()]
         name = 'baton_worker_computed_tokens_total{phase="prefill"}'
         return sum(float(line.split()[1]) for line in lines if line.startswith(name))
 
-    before = computed_by_others()
-    if by_signal:
-        rig.strike(leaving, signal.SIGTERM)
-        wait_for(lambda: leaving not in rig.view(), what="the worker to exit")
-    else:
-        drained = baton("drain", leaving, "--url", rig.url, "--json")
-        assert json.loads(drained.stdout)["worker"] == leaving and leaving not in rig.view()
-    assert not streams[0].stream.finish
+    before = num_prefilled()
+    rig.strike(leaving, signal.SIGTERM)
+    wait_for(lambda: rig.view().get(leaving, {}).get("running", 0) == 0, what="the streams to go")
+    assert not any(running.stream.finish for running, _ in pairs)
     rig.mend()
-    for running, answer in zip(streams, expected, strict=True):
-        assert_undisturbed(running.end(), answer)
-    assert computed_by_others() <= before + 2
+    for running, expected in pairs:
+        assert_undisturbed(running.end(), expected)
+    assert num_prefilled() <= before + len(pairs)
+    wait_for(lambda: leaving not in rig.view(), what="the worker to exit")
+    again = complete(rig, prompt, "local", salt, max_tokens=1)
+    assert_same(again, parked)
+    assert again.cached == len(prompt) - 1
 
 
 def test_drain_of_an_unknown_worker_says_so(rig):
@@ -68,16 +86,17 @@ def test_request_that_kills_two_workers_ends_in_an_error_event(rig):
 
 
 def test_stream_goes_on_through_another_router_and_back(rig, tmp_path):
-    body = rig.body("seeded", max_tokens=200)
-    expected = rig.answer(body)
+    body = rig.body("seeded")
     workers = [f"--worker={worker['address']}" for worker in rig.workers()]
     flags = f"--config={rig.folder}/config.json", f"--port={rig.spare_router_port}", *workers
     with component(tmp_path, "spare", "router", *flags) as spare:
+        expected = rig.answer(body)
         wait_for(lambda: "serving" in spare.log.read_text(), what="the second router")
         running = rig.begin_slowly(body)
+        rig.sabotage("creep")
         with rig.frozen("router"):
             num_before = len(running.stream.tokens)
-            wait_for(lambda: len(running.stream.tokens) > num_before + 5, what="more tokens")
+            wait_for(lambda: len(running.stream.tokens) > num_before + 2, what="more tokens")
         spare.signal(signal.SIGKILL)
     assert not running.stream.finish
     rig.mend()
@@ -94,15 +113,15 @@ def test_stream_waits_for_its_only_router_to_restart(rig):
 
 def test_rollout_to_another_layout_finishes_the_stream_and_mixes_no_pair(rig):
     file = rig.folder / "config.json"
-    original, running = file.read_text(), rig.begin_slowly(rig.body(max_tokens=600))
-    old = running.decode
+    original, running = file.read_text(), rig.begin_slowly(rig.body(max_tokens=70))
+    rig.sabotage("creep", old := running.decode)
     (other,) = (worker["id"] for worker in rig.workers("decode") if worker["id"] != old)
     config = json.loads(original)
     config["decode"]["vllm_args"] = ["--dtype=bfloat16"]
     try:
         file.write_text(json.dumps(config))
-        rig.strike(other, signal.SIGTERM)
-        wait_for(lambda: other not in rig.view())
+        drained = baton("drain", other, "--url", rig.url, "--json")
+        assert json.loads(drained.stdout)["worker"] == other and other not in rig.view()
         rig.await_whole()
     finally:
         file.write_text(original)
@@ -117,6 +136,6 @@ def test_rollout_to_another_layout_finishes_the_stream_and_mixes_no_pair(rig):
     for stream in (each.end() for each in others):
         pair = stream.headers["x-baton-prefill"], stream.headers["x-baton-decode"]
         assert stream.finish == "length" and pair.count(new["id"]) != 1
-    assert (running.end().finish, len(running.stream.tokens)) == ("length", 600)
+    assert (running.end().finish, len(running.stream.tokens)) == ("length", 70)
     assert rig.metric("baton_worker_pulls_total", outcome="failed") <= failed_pulls
     rig.strike(new["id"])

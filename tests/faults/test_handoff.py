@@ -23,7 +23,7 @@ def ready_ids(rig):
 
 
 def test_prefill_worker_killed_before_a_transfer_and_back_at_its_address(rig):
-    body, (before,) = rig.body(length=700, max_tokens=8), rig.workers("prefill")
+    body, (before,) = rig.body(length=400, max_tokens=8), rig.workers("prefill")
     expected = rig.answer(body)
     rig.sabotage("die at a request", "prefill-0")
     assert_undisturbed(rig.answer(body, "disaggregated"), expected)
@@ -37,7 +37,7 @@ def test_prefill_worker_killed_before_a_transfer_and_back_at_its_address(rig):
 
 
 def test_prefill_worker_killed_in_a_transfer_leaves_decode_workers_to_prefill(rig):
-    body, pid = rig.body(length=700, max_tokens=8), rig.pid("prefill-0")
+    body, pid = rig.body(length=400, max_tokens=8), rig.pid("prefill-0")
     expected = rig.answer(body)
     rig.sabotage(f"signal {pid} {signal.SIGKILL}", *DECODERS)
     assert_undisturbed(rig.answer(body, "disaggregated"), expected)
@@ -56,10 +56,10 @@ def test_prefill_worker_frozen_before_a_transfer(rig):
 
 
 def test_late_write_from_a_woken_peer_cannot_reach_a_new_request(rig):
-    abandoned, fresh = rig.body(length=700, max_tokens=4), rig.body(length=700, seed=1)
-    expected, pid = [rig.answer(body) for body in (abandoned, fresh)], rig.pid("prefill-0")
+    abandoned, fresh = rig.body(max_tokens=4), rig.body(seed=1)
+    expected, pid = rig.answers([abandoned, fresh]), rig.pid("prefill-0")
     for _ in range(4):  # so that the reads below go out on open connections
-        rig.answer(rig.body(length=700, max_tokens=1), "disaggregated")
+        rig.answer(rig.body(max_tokens=1), "disaggregated")
     quarantined = rig.total("quarantined_bytes")
     rig.sabotage(f"signal {pid} {signal.SIGSTOP}", *DECODERS)
     try:

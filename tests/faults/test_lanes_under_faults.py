@@ -62,7 +62,8 @@ def fetch(lanes, peer):
     return staged[0]
 
 
-def test_woken_peer_writes_only_into_quarantine(start_peer):
+def test_woken_peer_writes_only_into_quarantine(start_peer, monkeypatch):
+    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "60")
     lanes, sleeper, other = open_lanes(lanes=1, timeout_seconds=2), start_peer(1), start_peer(2)
     abandoned = fetch(lanes, sleeper)
     abandoned.numpy().fill(0)
@@ -75,6 +76,20 @@ def test_woken_peer_writes_only_into_quarantine(start_peer):
     wait_for(lambda: (abandoned == 1).all(), what="the late write")
     assert (fresh == 2).all()
     wait_for(lambda: lanes.quarantined_bytes == 0, what="the end of the quarantine")
+
+
+def test_peer_that_wakes_after_the_quarantine_writes_nothing(start_peer, monkeypatch):
+    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "3")
+    lanes, sleeper = open_lanes(lanes=1, timeout_seconds=2), start_peer(1)
+    abandoned = fetch(lanes, sleeper)
+    abandoned.numpy().fill(0)
+    sleeper.send_signal(signal.SIGSTOP)
+    with pytest.raises(TransferError):
+        fetch(lanes, sleeper)
+    wait_for(lambda: lanes.quarantined_bytes == 0, what="the end of the quarantine")
+    sleeper.send_signal(signal.SIGCONT)
+    assert all((fetch(lanes, sleeper) == 1).all() for _ in range(20))
+    assert not abandoned.any()
 
 
 def test_transport_is_renewed_when_the_quarantine_is_full(start_peer):

@@ -1,16 +1,14 @@
 """The pool fails under live streams."""
 
-import json
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.faults.rig import assert_undisturbed
-from tests.support.answers import assert_same, complete, fresh_salt, prompt_of
+from tests.support.answers import assert_same, complete, fresh_salt
 from tests.support.cluster import HOST, component, wait_for
 
 pytestmark = pytest.mark.engine
@@ -26,14 +24,12 @@ os._exit(0)
 """
 
 
-def master(rig):
-    return json.loads((rig.folder / "config.json").read_text())["pool"]["address"]
-
-
 def hits_the_pool(rig):
-    prompt, salt = prompt_of(200), fresh_salt()
-    cold = complete(rig, prompt, "local", salt)
-    time.sleep(0.5)
+    try:
+        prompt, salt, cold = rig.pooled_session(seconds=5)
+    except AssertionError as error:
+        assert "a write to the pool" in str(error)
+        return False  # writes are best effort, and the worker may not have found the store yet
     rig.evict_parked()
     again = complete(rig, prompt, "local", salt)
     assert_same(again, cold)
@@ -41,9 +37,9 @@ def hits_the_pool(rig):
 
 
 def test_entry_that_vanishes_after_its_lookup_is_computed_again(rig):
-    body, prompt, salt = rig.body(length=20, max_tokens=100), prompt_of(200), fresh_salt()
-    expected, cold = rig.answer(body), rig.pooled_answer(prompt, salt)
-    command, pipe = [sys.executable, "-c", EMPTY_THE_POOL, master(rig)], subprocess.PIPE
+    body = rig.body(length=20, max_tokens=40)
+    expected, (prompt, salt, cold) = rig.answer(body), rig.pooled_session()
+    command, pipe = [sys.executable, "-c", EMPTY_THE_POOL, rig.store_address], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as vandal:
         assert "connected\n" in iter(vandal.stdout.readline, "")
         rig.evict_parked()
@@ -52,9 +48,10 @@ def test_entry_that_vanishes_after_its_lookup_is_computed_again(rig):
         wait_for(lambda: all(running.stream.tokens for running in streams))
         with ThreadPoolExecutor(1) as thread:
             rig.sabotage("crawl, and wait at the pool")
-            asked = thread.submit(complete, rig, prompt, "local", salt, max_tokens=1)
+            asked = thread.submit(complete, rig, prompt, "local", salt)
             wait_for(lambda: "waiting" in rig.pending_orders(), what="a pull from the pool")
             vandal.communicate("\n")
+            assert not all(running.stream.finish for running in streams)
             rig.mend()
     assert_same(asked.result(), cold)
     assert asked.result().cached == 0
@@ -65,7 +62,7 @@ def test_entry_that_vanishes_after_its_lookup_is_computed_again(rig):
 @pytest.mark.parametrize("victim", ["master", "member"])
 def test_store_restarts_under_load_and_hits_resume(rig, tmp_path, victim):
     body = rig.body(max_tokens=4, cache_salt=fresh_salt())
-    expected, flags = rig.answer(body), (f"--join={master(rig)}", "--memory=256MiB")
+    expected, flags = rig.answer(body), (f"--join={rig.store_address}", "--memory=256MiB")
 
     def load():
         streams = [rig.begin(body | salt) for salt in [{}, {"cache_salt": fresh_salt()}] * 2]
