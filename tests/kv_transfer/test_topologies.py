@@ -1,6 +1,7 @@
 """K3's recipe in small, on real engines: TP2 prefill into data-parallel TP1 decode."""
 
 import secrets
+import signal
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -77,11 +78,14 @@ def store(tmp_path_factory):
         yield address
 
 
+def two_ranks(*flags):
+    group = "--data-parallel-size=2", f"--data-parallel-rpc-port={free_port()}", *flags
+    return {f"rank{n}": ("decode", *group, f"--data-parallel-rank={n}") for n in range(2)}
+
+
 @pytest.fixture(scope="module")
 def recipe(tmp_path_factory, store):
-    group = "--data-parallel-size=2", f"--data-parallel-rpc-port={free_port()}"
-    workers = {f"rank{n}": ("decode", *group, f"--data-parallel-rank={n}") for n in range(2)}
-    workers["prefill"] = ("prefill", "--tensor-parallel-size=2")
+    workers = two_ranks() | {"prefill": ("prefill", "--tensor-parallel-size=2")}
     with cluster_of(tmp_path_factory.mktemp("recipe"), store, workers) as cluster:
         yield cluster
 
@@ -118,7 +122,7 @@ def test_data_parallel_ranks_are_addressed_alone_and_answer_together_as_they_do_
         assert_same(generate(recipe, prompt, pb.ROUTE_LOCAL, max_tokens=12), answer)
 
 
-def test_a_new_router_and_a_new_worker_of_another_block_size_resume_from_the_pool(
+def test_a_new_router_and_new_workers_of_another_block_size_resume_from_the_pool(
     recipe, store, tmp_path
 ):
     """The last in this module: it ends the first cluster, beginning with one rank of the group."""
@@ -127,12 +131,14 @@ def test_a_new_router_and_a_new_worker_of_another_block_size_resume_from_the_poo
     for tokens in (history[:-1], prompt[:-1]):
         key = key_of(tokens, salt)
         wait_for(lambda key=key: len(names_in(store, key)) == 14, what="a whole entry")
-    recipe.children["rank1"].signal(9)
+    recipe.children["rank1"].signal(signal.SIGKILL)
     wait_for(lambda: recipe.children["rank0"].has_exited, 60, "the other rank to exit")
     recipe.stop()
-    with cluster_of(tmp_path, store, {"alone": ("decode", "--block-size=1024")}) as cluster:
+    with cluster_of(tmp_path, store, two_ranks("--block-size=1024")) as cluster:
         assert cluster.workers[0].block_size not in {each.block_size for each in recipe.workers}
         for turn, cached in ((history + prompt_of(30), 505), ([*prompt, history[500] ^ 1], 499)):
             warm = generate(cluster, turn, pb.ROUTE_AUTO, salt)
             assert (warm.reuse.source, warm.reuse.num_cached_tokens) == (pb.Reuse.POOL, cached)
             assert_same(warm, generate(cluster, turn, pb.ROUTE_LOCAL))
+        cluster.children["rank1"].signal(signal.SIGTERM)
+        assert [child.process.wait(60) for child in cluster.children.values()] == [0, 0]

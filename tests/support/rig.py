@@ -7,9 +7,10 @@ methods are those of `Rig`. A handoff goes from the engine to itself, over Moonc
 import multiprocessing
 import os
 import secrets
+import signal
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -122,7 +123,7 @@ class Rig:
         if not (did_compute or outputs):
             time.sleep(0.002)
 
-    def step_until(self, condition, seconds=120):
+    def step_until(self, condition, seconds=60):
         deadline = time.monotonic() + seconds
         while not (value := condition()):
             assert time.monotonic() < deadline, "the engine is stuck"
@@ -264,5 +265,6 @@ def open_rig(settings, flags):
         executor.submit(_create, settings, flags).result()
         yield _Proxy(executor)
     finally:
-        os.kill(pid, 9)
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
         executor.shutdown()
