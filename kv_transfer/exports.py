@@ -19,10 +19,6 @@ class Exports:
     def is_sealing(self) -> bool:
         return bool(self._sealing)
 
-    @property
-    def has_seal_in_flight(self) -> bool:
-        return len(self._sealing) > len(self._unsent)
-
     def offer(
         self, lease_id: str, key: bytes, num_tokens: int, rows: range, blocks: BlockIds, now: float
     ) -> None:

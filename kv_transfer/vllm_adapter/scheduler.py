@@ -50,6 +50,7 @@ class SnapshotScheduler(Scheduler):
         self.replays = Replays(self.cache)
         self.is_speculating = self.num_spec_tokens > 0
         self.turns: dict[str, Turn] = {}
+        self._sealing_step: SchedulerOutput | None = None
         self.need_mamba_block_aligned_split = True  # so that every model's chunks end at cuts
 
     def add_turn(self, request: Request, turn: Turn) -> None:
@@ -97,11 +98,20 @@ class SnapshotScheduler(Scheduler):
         if self.replays.is_due and self._has_time_to_spare() and (replay := self.replays.start()):
             self.turns[replay.id] = Turn(replay.keys, {replay.num_tokens: Reason.ANSWER_END})
             self.add_request(replay_request(replay))
-        return super().schedule(*args)
+        output = super().schedule(*args)
+        if output.kv_connector_metadata.orders.seals:
+            self._sealing_step = output
+        return output
 
     def should_schedule(self) -> bool:
         """Collect a sealed offer first: behind the next step, its rows would wait that long."""
-        return not self.exports.has_seal_in_flight and bool(super().should_schedule())
+        return self._sealing_step is None and bool(super().should_schedule())
+
+    def update_from_output(self, output: SchedulerOutput, model_output: Any) -> Any:
+        # Not until the seal is answered: with speculation, only the next step brings the answer.
+        if output is self._sealing_step:
+            self._sealing_step = None
+        return super().update_from_output(output, model_output)
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         was_compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR

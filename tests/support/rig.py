@@ -196,6 +196,18 @@ class Rig:
         self.settle()
         return result
 
+    def handoff_with_late_answers(self, prompt):
+        """With a drafter, vLLM collects a rank's answers before the step's seal, not after."""
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        rank = get_kv_transfer_group()._rank
+        take, late = rank.take_answers, [None]
+        rank.take_answers = lambda: late.append(take()) or late.pop(0)
+        try:
+            return self.handoff(prompt)
+        finally:
+            del rank.take_answers
+
     def _strike(self, fault, blocks, other_blocks):
         memory = self.memory
         for region, view, group in zip(

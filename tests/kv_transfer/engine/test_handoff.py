@@ -46,3 +46,10 @@ def test_a_handoff_to_an_engine_that_trusts_no_end_state_matches(rig, case):
     prompt, cold = case
     rig.pretend_to_speculate()
     assert_same(rig.handoff(prompt), cold)
+
+
+def test_a_seal_that_is_answered_a_step_late_does_not_stop_the_engine(rig, case):
+    prompt, cold = case
+    result = rig.handoff_with_late_answers(prompt)
+    assert result.source == "PEER"
+    assert_same(result, cold)
