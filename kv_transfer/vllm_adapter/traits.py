@@ -23,6 +23,7 @@ def engine_traits(vllm_config: VllmConfig, weights_id: str | None) -> dict[str, 
         "weights": weights_id or (f"dummy-{model.seed}" if is_dummy else _digest(model)),
         "hf_overrides": sha256(overrides.encode()).hexdigest()[:16] if model.hf_overrides else "",
         "draft_weights": _digest(draft) if draft and draft.model != model.model else "",
+        "draft_tokens": str(speculation.num_speculative_tokens) if speculation else "",
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization or "",
         # GPU kernels and the CPU model need not order a state's axes alike.
