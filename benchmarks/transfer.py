@@ -23,7 +23,7 @@ from kv_transfer.lanes import Lanes
 from kv_transfer.layout import Layout, Region
 from kv_transfer.memory import CacheMemory
 from kv_transfer.pull import Pull
-from kv_transfer.reads import plan_reads
+from kv_transfer.reads import Read, plan_reads
 from kv_transfer.transport import Transport
 
 HOST, KEY, BLOCK_TOKENS = "127.0.0.1", bytes(16), 5760
@@ -35,6 +35,11 @@ LAYOUT = Layout(
         *[Region("mla", False, "bfloat16", 1, 1152)] * 2,
     )
 )
+
+
+class UncheckedPull(Pull):
+    def _verify(self, read: Read, staged: torch.Tensor) -> None:
+        """The difference from a real pull is what the receiver's checksums cost."""
 
 
 def make_memory(num_tokens: int) -> tuple[CacheMemory, tuple[list[int], ...]]:
@@ -63,7 +68,7 @@ def serve(config: TransferConfig, num_tokens: int, peer: Connection) -> None:
 
 def measure(config: TransferConfig, offer: Offer, repeats: int) -> dict[str, object]:
     (memory, blocks), tokens = make_memory(offer.num_tokens), range(offer.num_tokens)
-    lanes = Lanes(config, HOST, DEVICE, config.window_bytes)
+    lanes = Lanes(config, HOST, DEVICE, config.read_bytes)
     whole = plan_reads(LAYOUT, offer, 0, 1, 0, 1 << 40)
     pieces = [piece for read in whole for piece in read.pieces]
     num_bytes = sum(length for _, length in pieces)
@@ -71,17 +76,18 @@ def measure(config: TransferConfig, offer: Offer, repeats: int) -> dict[str, obj
     target = torch.zeros(num_bytes, dtype=torch.uint8, device=DEVICE)
     raw.register(target.data_ptr(), num_bytes)
 
-    def pull() -> None:
+    def pull(kind: type[Pull]) -> None:
         job = PullJob("", KEY, offer.num_tokens, blocks, (), range(0))
-        running = Pull(job, memory, lanes, "", config.window_bytes)
+        running = kind(job, memory, lanes, "", config.read_bytes)
         running.add_offer(offer)
         if error := running.run().error:
             raise SystemExit(error)
 
     actions: dict[str, Callable[[], object]] = {
         "raw": lambda: raw.read(offer.shards[0].endpoint, target.data_ptr(), pieces),
-        "pull": pull,
-        "checksums": lambda: memory.seal("", blocks, tokens, KEY),
+        "pull": lambda: pull(Pull),
+        "unchecked_pull": lambda: pull(UncheckedPull),
+        "sender_checksums": lambda: memory.seal("", blocks, tokens, KEY),
     }
     times: dict[str, list[float]] = {name: [] for name in actions}
     for _ in range(2 + repeats):

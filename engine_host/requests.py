@@ -35,6 +35,7 @@ class RequestBuilder:
 
     def __init__(self, config: Config, engine: Engine) -> None:
         self._config, self._core = config, engine.core
+        self._core.request_block_hasher = None  # snapshots have keys of their own
         self._model = engine.vllm_config.model_config
         self._processor = InputProcessor(
             engine.vllm_config, renderer_from_config(engine.vllm_config)
@@ -67,7 +68,6 @@ class RequestBuilder:
             params.prompt_logprobs, params.skip_reading_prefix_cache = None, False
 
         request, _ = self._core.preprocess_add_request(core_request)
-        request._block_hasher, request.block_hashes = None, []
         # As outputs, not as prompt: penalties, limits and grammars tell the two apart.
         request.append_output_token_ids(outputs)
         request.prefill_stats = None  # asserts that a hit lies within the prompt

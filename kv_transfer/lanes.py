@@ -65,7 +65,7 @@ class Lanes:
         return self.quarantined_bytes + self._window_bytes <= self._config.quarantine_bytes
 
     def _replenish(self) -> None:
-        while sum(not lane.is_stuck for lane in self._lanes) < self._config.lanes:
+        while sum(not lane.is_stuck for lane in self._lanes) < self._config.num_lanes:
             if any(lane.is_stuck for lane in self._lanes) and not self._has_room():
                 return
             lane = _Lane()

@@ -29,6 +29,18 @@ def import_mooncake(module: str) -> ModuleType:
         ) from None
 
 
+def tcp_environment() -> dict[str, str]:
+    """Mooncake's settings for TCP. A variable that is already set keeps its value."""
+    defaults = {
+        "MC_FORCE_TCP": "1",
+        # Each slice of GPU memory costs a copy to the host; Mooncake's own size is 64 KiB.
+        "MC_TCP_SLICE_SIZE": str(1 << 20),
+        # Its one thread would serve every peer's reads, copies included.
+        "MC_NUM_TCP_IO_THREADS": str(min(8, max(1, len(os.sched_getaffinity(0)) // 2))),
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
 def _load_private_libraries() -> None:
     """They need each other, so try until no more will load."""
     pending = set(PRIVATE_LIBRARIES.glob("*.so*"))

@@ -82,12 +82,15 @@ class Pull:
         if self._withdrawn:
             raise TransferError(self._withdrawn)
         staged = staged.to(self._memory.device, non_blocking=True)
+        self._verify(read, staged)
+        self._memory.scatter(read.cells, staged, self._job.blocks)
+        self._finish_device_work()
+
+    def _verify(self, read: Read, staged: Tensor) -> None:
         checksums = self._memory.checksums_of(read.cells, staged, self._job.key)
         if not np.array_equal(checksums, read.checksums):
             is_state = self._memory.layout.regions[read.cells[0].region].is_state
             raise TransferError(f"checksum mismatch in the {'state' if is_state else 'rows'}")
-        self._memory.scatter(read.cells, staged, self._job.blocks)
-        self._finish_device_work()
 
     def _finish_device_work(self) -> None:
         if self._memory.device.type == "cuda":

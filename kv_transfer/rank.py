@@ -28,7 +28,7 @@ class Rank:
         self._server = Transport(config.transfer, config.reachable_host)
         for address, num_bytes in memory.allocations().items():
             self._server.register(address, num_bytes)
-        self._window_bytes = max(config.transfer.window_bytes, min_window_bytes(memory.layout))
+        self._window_bytes = max(config.transfer.read_bytes, min_window_bytes(memory.layout))
         self._lanes = Lanes(
             config.transfer, config.reachable_host, memory.device, self._window_bytes
         )

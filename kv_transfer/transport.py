@@ -10,7 +10,7 @@ from cluster_api.channels import join_address
 from cluster_api.config.transfer import TransferConfig
 from cluster_api.errors import UserError
 from kv_transfer.loopback import confine_listeners
-from kv_transfer.native import import_mooncake
+from kv_transfer.native import import_mooncake, tcp_environment
 
 # Mooncake 0.3.13 fails above about 2,048 queued pieces.
 _MAX_PIECES = 1024
@@ -51,9 +51,7 @@ class Transport:
             # Mooncake would fall back to TCP without a word.
             raise UserError("transfer.protocol is rdma, but this machine has no RDMA device")
         if config.protocol == "tcp":
-            os.environ.setdefault("MC_FORCE_TCP", "1")
-            # Each slice of GPU memory costs a copy to the host; Mooncake's own size is 64 KiB.
-            os.environ.setdefault("MC_TCP_SLICE_SIZE", str(1 << 20))
+            os.environ.update(tcp_environment())
         if config.protocol == "nvlink_intra":
             os.environ.setdefault("MC_INTRANODE_NVLINK", "1")
         # A read that its lane has given up on spins until this ends.

@@ -28,7 +28,7 @@ from benchmarks.compare.table import plot_results, render_table
 from cluster_api.errors import UserError
 from k3_cpu.plugin import has_gpu
 
-_WORKING_BYTES = 6 << 30  # an engine's context, graphs and activations on a GPU
+_WORKING_BYTES = 30 << 30  # an engine's graphs, and what torch holds after a 100,000-token prompt
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from baton.bench.endpoint import Endpoint, Reply
 from benchmarks.compare.systems import HOST, VLLM_COMPUTED, Setup, System, role_flags, take_port
 from decode_worker.profile import DECODE
-from kv_transfer.native import PRIVATE_LIBRARIES
+from kv_transfer.native import PRIVATE_LIBRARIES, tcp_environment
 from prefill_worker.profile import PREFILL
 
 _STORE_BYTES = "vllm:mooncake_store_operation_bytes_total"
@@ -81,7 +81,7 @@ class Connectors(System):
         environment = {
             "LD_LIBRARY_PATH": os.pathsep.join(libraries),
             "MOONCAKE_CONFIG_PATH": str(path),
-            "MC_FORCE_TCP": "1",
+            **tcp_environment(),
         }
         package = find_spec("mooncake")
         assert package and package.submodule_search_locations, "Mooncake is not installed"

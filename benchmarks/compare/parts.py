@@ -127,11 +127,12 @@ def inter_token_seconds(replies: Sequence[Reply], num_slices: int) -> list[float
 async def replay(row: Row) -> None:
     """The same sessions each time, with new text and no pauses."""
     sizes = row.sizes
+    after = await _count(row.system)
     for _ in range(sizes.replays):
         run = Replay(row.endpoint, seed=int(row.random.integers(1 << 62)))
-        before = await _count(row.system)
         await run.run(row.sessions, sizes.concurrency)
-        spent = {name: n - before[name] for name, n in (await _count(row.system)).items()}
+        before, after = after, await _count(row.system)
+        spent = {name: n - before[name] for name, n in after.items()}
         targets = Targets(sizes.first_token_target, sizes.inter_token_target)
         summary = summarise(run.results, run.seconds, targets)
         turns = [asdict(turn) for turn in run.results]
@@ -155,9 +156,14 @@ async def replay(row: Row) -> None:
 
 
 async def _count(system: System) -> dict[str, float]:
-    await asyncio.sleep(3 * _SETTLE_SECONDS)  # for saves that follow an answer
+    """Once the saves that follow an answer are over, so that each counts where it was caused."""
+    await asyncio.sleep(system.save_delay_seconds)
+    earlier, counts = None, await system.count()
+    while counts != earlier:
+        await asyncio.sleep(4 * _SETTLE_SECONDS)
+        earlier, counts = counts, await system.count()
     loopback = psutil.net_io_counters(pernic=True).get("lo")
-    return await system.count() | ({"loopback_bytes": loopback.bytes_sent} if loopback else {})
+    return counts | ({"loopback_bytes": loopback.bytes_sent} if loopback else {})
 
 
 PARTS: dict[str, Callable[[Row], Awaitable[None]]] = {

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton.bench.endpoint import Endpoint
 from baton.local import free_ports
 from baton.models import ModelFiles
+from baton.options import read_config
 from benchmarks.compare.processes import Process
 from benchmarks.compare.sizes import Sizes
 from decode_worker.profile import DECODE
@@ -65,6 +66,7 @@ class Setup:
 
 class System(ABC):
     counters: Mapping[str, Sequence[Counter]]
+    save_delay_seconds = 0.0
 
     def __init__(self, name: str, setup: Setup, num_engines: int) -> None:
         self.name, self.setup, self.num_engines = name, setup, num_engines
@@ -134,6 +136,7 @@ class Baton(System):
     ) -> None:
         super().__init__(name, setup, setup.num_engines)
         self._settings, self._routes = settings, routes
+        self.save_delay_seconds = read_config(None, list(settings), {}).pool.idle_seconds
         self.counters = {
             "moved_bytes": [
                 ("baton_worker_pulled_bytes_total", {}),  # from the pool too

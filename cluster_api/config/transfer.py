@@ -1,3 +1,4 @@
+import os
 from typing import Literal
 
 from pydantic import ByteSize, Field, PositiveInt
@@ -14,9 +15,24 @@ class TransferConfig(Section):
     """How long an offered snapshot stays pinned if nobody releases it."""
     timeout_seconds: Seconds = 4.0
     """A read that takes longer fails its pull, and the tokens are computed instead."""
-    lanes: PositiveInt = 2
-    """Reads that each rank runs at once, each on a connection of its own."""
-    window_bytes: Bytes = Field(default=ByteSize(8 << 20), ge=1 << 16)
-    """The size of one read, and of the staging buffer that receives it."""
+    lanes: PositiveInt | None = None
+    """Reads that each rank runs at once, each on a connection of its own.
+
+    By default 4, or 2 on a machine of under 8 cores.
+    """
+    window_bytes: Bytes | None = Field(default=None, ge=1 << 16)
+    """The size of one read, and of the staging buffer that receives it.
+
+    By default 8 MiB over TCP, and 64 MiB otherwise.
+    """
     quarantine_bytes: Bytes = ByteSize(256 << 20)
     """The most staging memory that a rank sets aside after failed reads."""
+
+    @property
+    def num_lanes(self) -> int:
+        return self.lanes or (4 if len(os.sched_getaffinity(0)) >= 8 else 2)
+
+    @property
+    def read_bytes(self) -> int:
+        """Over TCP, small reads share out better. On a fast link, each read's check costs most."""
+        return self.window_bytes or (8 << 20 if self.protocol == "tcp" else 64 << 20)
