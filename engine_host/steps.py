@@ -8,16 +8,18 @@ from cluster_api.proto.worker_pb2 import Step
 
 
 class StepMeter:
-    """Wraps a scheduler's two calls. Steps overlap, so each is timed from the last one's end.
+    """Wraps a scheduler's calls. Steps overlap, so each is timed from the last one's end.
 
-    A CPU model in this process computes inside the call that launches it, before the last step's
-    output is read. There, a step lasts until the scheduler's next call.
+    A step is launched before the last one's output is read, so a slow launch would be charged to
+    the wrong step. A step therefore takes at least as long as its launch, which ends when vLLM asks
+    for its grammar mask. A CPU model in this process does all its work in the launch.
     """
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._schedule, self._update = scheduler.schedule, scheduler.update_from_output
         scheduler.schedule, scheduler.update_from_output = self._on_schedule, self._on_output
+        self._mask, scheduler.get_grammar_bitmask = scheduler.get_grammar_bitmask, self._on_launched
         self._in_flight: deque[tuple[float, Step]] = deque()
         self._last_end = 0.0
         self._ended: Step | None = None
@@ -31,7 +33,6 @@ class StepMeter:
 
     def _on_schedule(self, *args: Any) -> Any:
         started, output = time.perf_counter(), self._schedule(*args)
-        self._end_launch(started)
         prefill_tokens = prefill_pairs = decodes = decode_pairs = 0
         for request_id, count in output.num_scheduled_tokens.items():
             if self._scheduler.turns[request_id].is_probe:
@@ -53,15 +54,16 @@ class StepMeter:
             self._in_flight.append((started, step))
         return output
 
-    def _on_output(self, output: Any, model_output: Any) -> Any:
-        self._end_launch(now := time.perf_counter())
-        if output.num_scheduled_tokens:
-            started, self._ended = self._in_flight.popleft()
-            if not self._is_synchronous:
-                self._ended.seconds, self._last_end = now - max(started, self._last_end), now
-        return self._update(output, model_output)
-
-    def _end_launch(self, now: float) -> None:
-        if self._is_synchronous and self._in_flight:
+    def _on_launched(self, *args: Any, **kwargs: Any) -> Any:
+        if self._in_flight:
             started, step = self._in_flight[-1]
-            step.seconds = step.seconds or now - started
+            step.seconds = step.seconds or time.perf_counter() - started
+        return self._mask(*args, **kwargs)
+
+    def _on_output(self, output: Any, model_output: Any) -> Any:
+        if output.num_scheduled_tokens:
+            (started, step), now = self._in_flight.popleft(), time.perf_counter()
+            if not self._is_synchronous:
+                step.seconds = max(step.seconds, now - max(started, self._last_end))
+            self._ended, self._last_end = step, now
+        return self._update(output, model_output)

@@ -6,16 +6,19 @@ from engine_host import steps
 
 
 @pytest.mark.parametrize(
-    ("device", "calls"),
+    ("device", "times", "expected"),
     [
-        ("cpu", [("launch", 0), ("launch", 5), ("read", 6), ("read", 6)]),
-        ("cuda", [("launch", 0), ("launch", 0.1), ("read", 5), ("read", 6)]),
+        ("cpu", [0, 5, 5, 6, 6, 6], [5, 1]),
+        ("cuda", [0, 0.1, 0.1, 0.2, 5, 6], [5, 1]),
+        # The second is launched kernel by kernel. The first is one slow timing among many.
+        ("cuda", [0, 1, 1, 9, 9, 9.5], [9, 8]),
     ],
 )
-def test_each_of_two_overlapping_steps_is_charged_its_own_time(device, calls, monkeypatch):
+def test_a_step_is_charged_its_own_time_though_steps_overlap(device, times, expected, monkeypatch):
     output, clock, seconds = Fields(num_scheduled_tokens={"r": 100}), Fields(), []
     scheduler = Fields(
         schedule=lambda: output,
+        get_grammar_bitmask=lambda: None,
         update_from_output=lambda *_: None,
         turns={"r": Fields(is_probe=False)},
         requests={"r": Fields(num_computed_tokens=100, num_prompt_tokens=200, num_tokens=200)},
@@ -26,11 +29,11 @@ def test_each_of_two_overlapping_steps_is_charged_its_own_time(device, calls, mo
     )
     monkeypatch.setattr(steps, "time", clock)
     meter = steps.StepMeter(scheduler)
-    for call, at in calls:
-        clock.perf_counter = lambda at=at: at
-        if call == "launch":
-            scheduler.schedule()
-        else:
-            scheduler.update_from_output(output, None)
-            seconds.append(meter.take().seconds)
-    assert seconds == [5, 1]
+    clock.perf_counter = iter(times).__next__
+    for _ in range(2):
+        scheduler.schedule()
+        scheduler.get_grammar_bitmask()
+    for _ in range(2):
+        scheduler.update_from_output(output, None)
+        seconds.append(meter.take().seconds)
+    assert seconds == expected
