@@ -7,6 +7,8 @@ from router.plans import Need, Source, WorkerView
 
 # Computing again what the cluster holds is charged this many more times: it burns capacity.
 _WASTE = 3.0
+# And this much however little it is, so that only a far slower pull makes a turn repeat work.
+_REPEAT_SECONDS = 0.5
 # A second copy of a history evicts another, which is wanted again about this often.
 _DISPLACEMENT = 0.1
 # A worker is handed this many full steps of prefill ahead, so that it never idles.
@@ -80,6 +82,7 @@ def cheapest_leg(
         work = max(0.0, compute - steps * worker.speed.step * worker.slowdown)
         on_others = overlap + work * (streams + num_behind + worker.prefill_share)
         waste = _WASTE * max(0, longest - start) * worker.speed.prefill_token
+        waste += _REPEAT_SECONDS * (min(longest, end) - start > 1)
         cost = seconds + on_others + waste + copy_cost(worker, longest - rows)
         return Leg(worker, source, start, wait, compute, seconds, cost)
 

@@ -124,6 +124,16 @@ def test_a_route_that_cannot_be_taken_falls_back_and_says_so(workers, size):
     assert plan.prefill is None and "no prefill worker can take it" in plan.reason
 
 
+@pytest.mark.parametrize("num_answer_tokens", [12, 900])
+def test_a_prefill_worker_pulls_the_last_answer_even_if_computing_it_were_a_little_faster(
+    num_answer_tokens,
+):
+    tcp = {"peer": Link(0.006, 3.6e-9), "state_bytes": 39_000_000, "row_bytes": 2304}
+    held = {"p": 20_000, "d": 20_000 + num_answer_tokens}
+    plan = plan_for({"p": tcp, "d": tcp}, 22_000, held, ROUTE_DISAGGREGATED)
+    assert outline(plan) == ("p", "d", "d", held["d"])
+
+
 def test_a_draining_worker_is_a_source_and_never_a_target():
     plan = plan_for({"p": {}, "d": {}}, 50_000, {"d-old": 49_999}, sources=["d-old"])
     assert outline(plan) == (None, "d", "d-old", 49_999)
