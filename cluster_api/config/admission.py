@@ -25,5 +25,5 @@ class AdmissionConfig(Section):
     """In shares, an output token counts as this many computed prompt tokens."""
     stream_delay_weight: _Share = 0.25
     """In placement, what a second's delay to a running stream counts, in first-token seconds."""
-    gather_share: _Share = 0.03
+    gather_share: _Share = 0.0
     """A cold prompt waits this share of its prefill time, 50 ms at most, for others like it."""

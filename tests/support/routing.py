@@ -39,7 +39,7 @@ class Desk:
 
     def __init__(self, *names, gathers=False, **admission):
         self.clock, self.fleet, self.commands = Clock(), Fleet(), {}
-        config = Config(admission=AdmissionConfig(**admission))
+        config = Config(admission=AdmissionConfig(gather_share=0.03 * gathers, **admission))
         call_later = self.clock.call_later if gathers else None
         self.dispatcher = Dispatcher(config, self.fleet, lambda: self.clock.now, call_later)
         for name in names:
