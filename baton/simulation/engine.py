@@ -53,6 +53,7 @@ class Engine:
         self._speed = machine.speed
         self._jobs: dict[Job, None] = {}
         self._waiting: deque[Job] = deque()
+        self._joining: list[Job] = []
         self._prefilling: list[Job] = []
         self._decoding: list[tuple[int, int, Job]] = []
         self._num_steps = self._num_context_tokens = self._epoch = 0
@@ -70,7 +71,7 @@ class Engine:
         job.position = position
         if position in job.cuts:
             self.store.park(job.keys, position, job.cuts[position])
-        self._prefilling.append(job)
+        self._joining.append(job)
         self._wake()
 
     def _obey(self, command: Command) -> None:
@@ -109,6 +110,10 @@ class Engine:
 
     def _begin_step(self) -> None:
         self._admit()
+        # vLLM schedules a step ahead, so a busy engine takes a newcomer one step late.
+        joining, self._joining = self._joining, []
+        if not (self._prefilling or self._decoding):
+            self._prefilling, joining = joining, []
         if not (self._prefilling or self._decoding):
             self._is_stepping = False
             self._idle(_NUM_IDLE_REPORTS)
@@ -127,7 +132,8 @@ class Engine:
                 break
         step.seconds = sum(map(mul, self._speed, amounts_of(step))) * self.slowdown
         num_steps = 1
-        if not advanced:
+        self._prefilling += joining
+        if not self._prefilling:
             until_an_end = self._decoding[0][0] - self._num_steps
             num_steps = min(until_an_end, math.ceil(_RUN_SECONDS / step.seconds))
             self._run = self._clock.now, step
