@@ -1,6 +1,7 @@
 """The actor that runs one engine on its node."""
 
 import contextlib
+import os
 import signal
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -64,7 +65,7 @@ class WorkerActor:
         """Only the worker's own process: it needs its ranks to the end."""
         assert self._child is not None and self._child.process is not None
         with contextlib.suppress(ProcessLookupError):
-            self._child.process.send_signal(signal.SIGTERM)
+            os.kill(self._child.process.pid, signal.SIGTERM)
 
     def stop(self) -> None:
         stop_all([self._child] if self._child else [])

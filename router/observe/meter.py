@@ -125,7 +125,7 @@ class RequestMeter(LifeObserver):
         elif output.finish != pb.FINISH_CANCELLED:
             metrics.DURATION.add(record.ended_seconds)
         last = record.placements[-1] if record.placements else RequestRecord.Step()
-        facts = {
+        facts: dict[str, str | float | None] = {
             "tenant": record.tenant,
             "outcome": record.outcome,
             "prefill_worker": last.prefill_worker,
