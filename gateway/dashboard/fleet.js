@@ -14,7 +14,7 @@ export function tiles({ last_minute: minute, workers }) {
     tile("First token", seconds(minute.first_token.p50), `median; p95 ${seconds(minute.first_token.p95)}`),
     tile("Between tokens", seconds(minute.inter_token.p50), `median; p95 ${seconds(minute.inter_token.p95)}`),
     tile("Prompt reused", percent(reused / (reused + total("computed"))), `${bytes(total("moved_bytes"))} moved`, "ink local"),
-    tile("Refused or failed", count(lost), `${total("failed")} failed, ${total("moves")} moved`, lost ? "ink bad" : ""),
+    tile("Refused or failed", count(lost), `${total("failed")} failed, ${total("moves")} failovers`, lost ? "ink bad" : ""),
   ];
 }
 

@@ -1,7 +1,10 @@
 import { bytes, clipped, count, html, percent, seconds, span } from "./dom.js";
 
-const NUM_ROWS = 14;
+const NUM_ROWS = 12;
 const GOOD_OUTCOMES = ["", "stop", "length", "repetition"];
+
+/** Without the random ends of workers' ids. */
+const shorten = (text) => text.replace(/-[0-9a-f]{8}\b/g, "");
 
 export const STAGES = [
   ["queue", "queued"], ["prefill", "remote prefill"], ["handoff", "on the decode worker"],
@@ -57,6 +60,7 @@ function row(request, bar) {
     step.moved_because ? `moved (${step.moved_because}): ${step.reason}` : step.reason);
   const isGood = GOOD_OUTCOMES.includes(request.outcome);
   if (!isGood) reasons.push([request.outcome, request.error].filter(Boolean).join(": "));
+  const reason = shorten(reasons.at(-1) ?? "waiting for a place");
   const reuse = hasAnswered ? percent(request.cached_tokens / request.prompt_tokens) : "–";
   const why = `${request.cached_tokens} tokens from ${request.source || "nowhere"}; the rest: ${request.miss_reason}`;
   return html("tr", "",
@@ -68,10 +72,10 @@ function row(request, bar) {
     html("td", "number", seconds(request.first_token_seconds)),
     html("td", "timeline", bar),
     html("td", "clipped code", ...(last ? path(last) : ["–"])),
-    clipped("td", isGood ? "dim" : "ink bad", reasons.at(-1) ?? "waiting for a place", reasons.join("\n")));
+    html("td", "reason", clipped("div", isGood ? "dim" : "ink bad", reason, reasons.join("\n"))));
 }
 
 function path({ prefill_worker: prefill, decode_worker: decode }) {
-  const name = (colour, id) => clipped("span", `ink ${colour}`, id.replace(/-[0-9a-f]{8}$/, ""), id);
+  const name = (colour, id) => clipped("span", `ink ${colour}`, shorten(id), id);
   return prefill === decode ? [name("decode", decode)] : [name("prefill", prefill), " → ", name("decode", decode)];
 }
