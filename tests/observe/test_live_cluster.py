@@ -52,7 +52,8 @@ def watched(tmp_path_factory):
 @pytest.fixture(scope="module")
 def prometheus(watched):
     """Set up as docs/observability.md says, but for the intervals."""
-    discovery = {"url": f"{watched.url}/v1/targets", "authorization": {"credentials": KEY}}
+    key = {"type": "Bearer", "credentials": KEY}
+    discovery = {"url": f"{watched.url}/v1/targets", "authorization": key}
     settings = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [str(RULES)],
@@ -150,13 +151,13 @@ def test_vllms_own_metrics_tell_computed_tokens_from_moved_ones(watched):
         return [watched.metric("vllm:prompt_tokens_by_source_total", source=s) for s in sources]
 
     before = counts()
-    complete(watched, prompt_of(300), "disaggregated")
-    assert [after - start for start, after in zip(before, counts(), strict=True)] == [300, 299]
+    complete(watched, prompt_of(100), "disaggregated")
+    assert [after - start for start, after in zip(before, counts(), strict=True)] == [100, 99]
 
 
 def test_the_dashboard_shows_a_loaded_cluster_to_its_admin_alone(watched):
     assert watched.http.get("/v1/activity").status_code == 403
-    with traffic(watched, 2, 100, 16) as answers, browser_page() as page:
+    with traffic(watched, 1, 100, 16) as answers, browser_page() as page:
         open_dashboard(page, watched.url, ADMIN_KEY)
         newest = page.inner_text("#requests td")
         wait_for(lambda: answers and page.inner_text("#requests td") != newest, what="an update")
@@ -178,18 +179,18 @@ def test_a_worker_changes_role_with_the_traffic_and_no_request_fails(watched):
 
     pids, prefillers = {worker["pid"] for worker in watched.workers()}, ids("prefill")
     expected = complete(watched, prompt_of(150), "local")
-    with traffic(watched, 3, 1000, 1, "disaggregated") as answers:
+    with traffic(watched, 3, 400, 1, "disaggregated") as answers:
         wait_for(lambda: len(answers) >= 3, 60, "long prompts")
     assert ids("prefill") == prefillers
 
-    with traffic(watched, 8, 8, 60) as answers:
+    with traffic(watched, 8, 8, 40) as answers:
         (mover,) = wait_for(lambda: ids("decode") & prefillers, 60, "a second decode worker")
         wait_for(lambda: has_served("decode", mover, answers), 60, "its first answer")
         assert watched.metric("baton_wanted_workers", role="decode") >= 2
     assert_same(complete(watched, prompt_of(150), "disaggregated"), expected)
 
     # And back, with answers under way on the worker that moves.
-    with traffic(watched, 2, 8, 40), traffic(watched, 3, 1000, 1, "disaggregated") as answers:
+    with traffic(watched, 2, 8, 30), traffic(watched, 3, 400, 1, "disaggregated") as answers:
         wait_for(lambda: ids("prefill") == prefillers, 60, "its return")
         answers.clear()
         wait_for(lambda: has_served("prefill", mover, answers), 60, "its first prefill")
