@@ -7,16 +7,25 @@ from tests.support.cluster import Cluster, wait_for
 from tests.support.own_network import in_own_network
 from tests.support.ray_cluster import RayCluster
 
-SMALL = "--", "--kv-cache-memory-bytes=268435456"
+NUM_TOKENS = 100
+# A node has room for one decode worker and for half of the prefill worker, whose ranks therefore
+# span both. The router wants one decode worker more than there is room for.
+SETTINGS = {
+    "vllm_args": ["--max-model-len=4096", "--kv-cache-memory-bytes=268435456"],
+    "prefill": {"vllm_args": ["--tensor-parallel-size=2", "--distributed-executor-backend=ray"]},
+    "decode": {"count": 2},
+    "ray": {"prefill_resources": {"prefill": 1}, "decode_resources": {"decode": 1}},
+    "autoscale": {"enabled": True, "max_prefill": 1, "min_decode": 3, "max_decode": 3},
+}
 
 
-def ray_up(folder, ray, *arguments):
-    return Cluster(folder, f"--ray={ray.address}", *arguments, *SMALL)
-
-
-def workers_on(ray, node, cluster):
+def decoders_on(ray, node, cluster):
     pids = {process.pid for process in ray.processes(node)}
-    return [worker for worker in cluster.workers() if worker["pid"] in pids]
+    return [worker for worker in cluster.workers("decode") if worker["pid"] in pids]
+
+
+def wait_to_hear(cluster, news):
+    wait_for(lambda: news in cluster.launcher.log.read_text(), what=news)
 
 
 def stream(cluster, prompt, num_tokens):
@@ -31,48 +40,42 @@ def stream(cluster, prompt, num_tokens):
 
 @in_own_network
 def test_two_nodes_serve_and_keep_serving_when_one_is_killed(tmp_path):
-    prompt = prompt_of(300)
+    """The nodes only declare their GPUs: the ranks compute on the CPU, and talk over gloo."""
+    prompt, path = prompt_of(300), tmp_path / "settings.json"
+    path.write_text(json.dumps(SETTINGS))
     with RayCluster() as ray:
-        head, second = ray.add_node(2, front=1, decode=1), ray.add_node(1, decode=1)
-        pinned = '--set=ray={"prefill_resources": {"front": 1}, "decode_resources": {"decode": 1}}'
-        with ray_up(tmp_path, ray, "--decode=2", pinned) as cluster:
-            assert {w["role"] for w in workers_on(ray, head, cluster)} == {"prefill", "decode"}
-            (doomed,) = workers_on(ray, second, cluster)
-            expected = complete(cluster, prompt, "local", max_tokens=200)
-            moved = complete(cluster, prompt, "disaggregated", max_tokens=200)
+        head, second = (ray.add_node(2, gpus=2, prefill=1, decode=1) for _ in range(2))
+        with Cluster(tmp_path, f"--ray={ray.address}", f"--config={path}") as cluster:
+            for node in (head, second):
+                titles = [" ".join(process.cmdline()) for process in ray.processes(node)]
+                assert sum("RayWorkerProc" in title for title in titles) == 1, titles
+            (doomed,) = decoders_on(ray, second, cluster)
+            expected = complete(cluster, prompt, "local")
+            moved = complete(cluster, prompt, "disaggregated")
             assert_same(moved, expected)
             assert moved.moved_bytes > 0
+            wait_to_hear(cluster, "Adding decode-2: the router wants 3")
+            wait_to_hear(cluster, "decode-2 is waiting for Ray")
 
             streams = []
             while not streams or next(streams[-1]) != doomed["id"]:
                 assert len(streams) < 20, "no request was placed on the second node"
-                streams.append(stream(cluster, prompt_of(300, len(streams)), 400))
+                streams.append(stream(cluster, prompt_of(40, len(streams)), NUM_TOKENS))
             before = next(streams[-1])
             ray.kill(second)
-            whole = complete(cluster, prompt_of(300, len(streams) - 1), max_tokens=400)
-            assert [before, *streams[-1]] == whole.tokens
+            tokens = [before, *streams[-1]]
             for one in streams:
                 one.close()
-            assert_same(complete(cluster, prompt, "disaggregated", max_tokens=200), expected)
-            assert len(cluster.workers("decode")) == 1
+            assert cluster.metric("baton_failovers_total") >= 1
 
-            third = ray.add_node(1, decode=1)
-            (heir,) = wait_for(lambda: workers_on(ray, third, cluster), 150, "a restart")
-            assert heir["role"] == "decode"
-            assert heir["id"] != doomed["id"]
+            third = ray.add_node(2, gpus=2, decode=2)
+            wait_for(lambda: not cluster.workers("prefill"), 90, "the end of the spanning worker")
+            whole = complete(cluster, prompt_of(40, len(streams) - 1), max_tokens=NUM_TOKENS)
+            assert tokens == whole.tokens
+            assert_same(complete(cluster, prompt), expected)
+            wait_for(lambda: len(decoders_on(ray, third, cluster)) == 2, 150, "two more workers")
+            names = {worker["id"][:-9] for worker in decoders_on(ray, third, cluster)}
+            assert names == {doomed["id"][:-9], "decode-2"}
             pids = [worker["pid"] for worker in cluster.workers()]
         assert cluster.launcher.process.returncode == 0
         wait_for(lambda: not any(map(psutil.pid_exists, pids)), what="the workers to end")
-
-
-@in_own_network
-def test_an_engine_wider_than_a_node_runs_on_vllms_ray_executor(tmp_path):
-    """The nodes only declare their GPUs: the ranks compute on the CPU, and talk over gloo."""
-    with RayCluster() as ray:
-        nodes = [ray.add_node(1, gpus=1), ray.add_node(1, gpus=1)]
-        wide = "--set=decode.vllm_args=" + json.dumps(["--tensor-parallel-size=2"])
-        with ray_up(tmp_path, ray, "--prefill=0", wide) as cluster:
-            for node in nodes:
-                titles = [" ".join(process.cmdline()) for process in ray.processes(node)]
-                assert sum("RayWorkerProc" in title for title in titles) == 1, titles
-            assert len(complete(cluster, prompt_of(300)).tokens) == 8
