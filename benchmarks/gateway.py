@@ -19,6 +19,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from benchmarks import bpe_model
 from cluster_api.proto import generation_pb2 as pb
 from tests.support.cluster import HOST, free_port, wait_for
 from tests.support.scripted_router import ScriptedRouter, gateway_over
@@ -79,7 +80,8 @@ def steps_of(tokens: list[int], step_seconds: float):
 
 
 def cpu_seconds(process: psutil.Process) -> float:
-    return sum(process.cpu_times()[:2])
+    """By the process's own clock: `cpu_times` counts in ticks of 10 ms."""
+    return time.clock_gettime(~process.pid << 3 | 2)  # Linux's clock_getcpuclockid
 
 
 def measure_turns(http, process, model: str, path: str, num_rounds: int) -> float:
@@ -135,11 +137,13 @@ def start_stock(stack: ExitStack, router, folder: Path, model: str, flags: list[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="k3-mini")
+    parser.add_argument("--model", help="by default, a stand-in with a BPE tokenizer")
     parser.add_argument("flags", nargs="*")
     model, flags = vars(parser.parse_args()).values()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if model is None:
+            model, flags = str(bpe_model.write_model(folder / "k3")), [*bpe_model.FLAGS, *flags]
         router = stack.enter_context(ScriptedRouter())
         stock, log, theirs = start_stock(stack, router, folder, model, flags)
         ours = stack.enter_context(gateway_over(router, folder, f"--model={model}", "--", *flags))
@@ -158,7 +162,8 @@ def main() -> None:
         prompt, answer = turn_body(CHAT, rounds), tokenise({"prompt": SOURCE[:20_000]})
         if theirs.post("/tokenize", json=prompt).json()["tokens"] != tokenise(prompt):
             sys.exit("the two frontends disagree on the prompt's tokens")
-        print(f"{len(tokenise(prompt)):,} tokens in {len(prompt['messages'])} messages")
+        size = f"{len(prompt['messages'])} messages, {len(json.dumps(prompt)):,} bytes"
+        print(f"{len(tokenise(prompt)):,} tokens in {size}")
         print("| | Baton | vLLM's frontend |\n|---|---|---|")
         router.script = steps_of(answer, 0)
         for path in (CHAT, MESSAGES, RESPONSES):

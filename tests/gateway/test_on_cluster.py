@@ -12,9 +12,7 @@ from tests.support.cluster import wait_for
 from tests.support.scripted_router import ScriptedRouter, gateway_over
 
 # The model would otherwise spell each marker out of ordinary tokens, as a grammar allows.
-MARKERS_FIRST = {control_id(token): 60 for token in (OPEN, SEP, END_OF_MESSAGE)} | {
-    control_id(CLOSE): 100
-}
+MARKERS_FIRST = {ord("<"): -100} | {control_id(token): 100 for token in (OPEN, CLOSE, SEP)}
 ENUM = {
     "type": "object",
     "properties": {"k": {"type": "string", "enum": ["a", "b"]}},
@@ -57,7 +55,8 @@ def test_each_turn_of_a_tool_loop_finds_its_history_cached(cluster, sdks, api):
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "g"}}])
 def test_a_forced_call_follows_the_reasoning(cluster, sdks, choice):
-    tools = [{"type": "function", "function": {"name": name, "parameters": ENUM}} for name in "fg"]
+    functions = ({"name": name, "parameters": ENUM, "strict": True} for name in "fg")
+    tools = [{"type": "function", "function": function} for function in functions]
     answer = sdks[0].chat.completions.create(
         model=cluster.model,
         messages=HELLO,
@@ -65,7 +64,7 @@ def test_a_forced_call_follows_the_reasoning(cluster, sdks, choice):
         tool_choice=choice,
         max_tokens=300,
         seed=1,
-        logit_bias={ord('"'): 20, control_id(OPEN): 1, control_id(SEP): 1},
+        logit_bias={ord('"'): 20, ord("<"): -100},
         parallel_tool_calls=False,
         extra_body={"thinking": {"type": "enabled", "budget_tokens": 4}},
     )
@@ -98,10 +97,10 @@ def test_n_seeds_logprobs_echo_and_min_tokens_cross_prefill_and_decode(cluster):
         return response.json()["choices"]
 
     for fields in (
-        {"n": 3, "logprobs": 2},
+        {"n": 3, "logprobs": 2, "ignore_eos": True},
         {"min_tokens": 4, "logit_bias": {control_id(END_OF_MESSAGE): 100}, "logprobs": 0},
-        {"echo": True, "logprobs": 1},
-        {"prompt_logprobs": 1, "logprobs": 0},
+        {"echo": True, "logprobs": 1, "ignore_eos": True},
+        {"prompt_logprobs": 1, "logprobs": 0, "ignore_eos": True},
     ):
         split, local = post("disaggregated", **fields), post("local", **fields)
         assert len({choice["text"] for choice in split}) == fields.get("n", 1)
@@ -143,9 +142,8 @@ def test_no_tenant_hits_anothers_cache_through_any_gateway_process(cluster, tmp_
 
         wait_for(lambda: len(listeners()) == 2, 120)
         assert [cached("red"), cached("red")] == [0, 199]
-        assert (
-            cached("blue") == cached("blue", f"red:{salt}") == cached("", client=cluster.http) == 0
-        )
+        assert cached("blue") == cached("blue", f"red\0{salt}") == 0
+        assert cached("none", f"red\0{salt}", cluster.http) == 0
 
         victim = listeners()[0]
         victim.kill()
