@@ -14,7 +14,7 @@ Body = dict[str, Any]
 
 # An escaped backslash, a surrogate pair, or (in the group) half of one.
 _SURROGATES = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
-_CONTAINERS = (dict, list)
+_CONTAINERS = frozenset((dict, list))
 
 
 async def read_body(request: Request, config: GatewayConfig) -> bytes:
@@ -41,8 +41,8 @@ async def read_body(request: Request, config: GatewayConfig) -> bytes:
 
 
 def parse_body(data: bytes, limits: Limits) -> Body:
-    most = limits.json_values
-    if len(data) > most and sum(map(data.count, b"[{,")) > most:
+    most, num_openers = limits.json_values, data.count(b"[") + data.count(b"{")
+    if len(data) > most and num_openers + data.count(b",") > most:
         raise ApiError(413, f"the body has over {most} JSON values (gateway.limits.json_values)")
     too_deep = f"the JSON's nesting is deeper than {limits.nesting} (gateway.limits.nesting)"
     try:
@@ -52,21 +52,24 @@ def parse_body(data: bytes, limits: Limits) -> Body:
         raise ApiError(
             400, too_deep if is_deep else f"the body is not valid JSON: {error}"
         ) from None
-    level = [body] if isinstance(body, _CONTAINERS) else []
-    for _ in range(limits.nesting):
+    if num_openers > limits.nesting and _is_deeper(body, limits.nesting):
+        raise ApiError(400, too_deep)
+    if not isinstance(body, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    return body
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    level = [value] if type(value) in _CONTAINERS else []
+    while level and depth:
+        depth -= 1
         level = [
             child
             for parent in level
             for child in (parent.values() if type(parent) is dict else parent)
             if type(child) in _CONTAINERS
         ]
-        if not level:
-            break
-    else:
-        raise ApiError(400, too_deep)
-    if not isinstance(body, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    return body
+    return bool(level)
 
 
 def _load(data: bytes) -> Any:

@@ -22,6 +22,7 @@ from gateway.engine_client import RouterClient
 from gateway.errors import invalid
 from gateway.k3.parser import Vocabulary, make_parser
 from gateway.k3.renderer import K3Renderer
+from gateway.token_ids import by_largest
 
 _DEFAULT_FLAGS = (
     "--enable-prompt-tokens-details",
@@ -80,6 +81,7 @@ def frontend_config(args: Any) -> VllmConfig:
 async def build_frontend(config: GatewayConfig, args: Any, client: RouterClient) -> Frontend:
     engine, handlers = Engine(frontend_config(args), client), State()
     renderer = engine.renderer
+    renderer.validate_token_ids = by_largest(renderer.validate_token_ids)
     is_k3 = isinstance(renderer, KimiK3Renderer)
     if is_k3:
         nearest = {k: v for k, v in _NEAREST_EFFORTS.items() if k not in renderer._thinking_efforts}

@@ -14,11 +14,16 @@ from vllm.entrypoints.serve.tokenize import protocol as tokenize
 from gateway.apis.call import Call, check_schemas, server_event
 from gateway.body import Body
 from gateway.errors import invalid
+from gateway.token_ids import packed_ids
 
 
 class Completion(Call):
     def read(self, body: Body) -> Any:
-        request = self.validate(CompletionRequest, {"request_id": self.request_id, **body})
+        # vLLM's union would try a list of token ids as each kind of prompt.
+        token_ids = body["prompt"] if packed_ids(body.get("prompt")) else None
+        fields = {"request_id": self.request_id, **body, **({"prompt": [0]} if token_ids else {})}
+        request = self.validate(CompletionRequest, fields)
+        request.prompt = token_ids or request.prompt
         prompt = request.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         self.check_count("n", request.n * (len(prompt) if is_batch else 1), "choices")

@@ -142,8 +142,8 @@ def test_no_tenant_hits_anothers_cache_through_any_gateway_process(cluster, tmp_
 
         wait_for(lambda: len(listeners()) == 2, 120)
         assert [cached("red"), cached("red")] == [0, 199]
-        assert cached("blue") == cached("blue", f"red\0{salt}") == 0
-        assert cached("none", f"red\0{salt}", cluster.http) == 0
+        assert cached("blue") == cached("blue", f"red:{salt}") == 0
+        assert cached("none", client=cluster.http) == 0
 
         victim = listeners()[0]
         victim.kill()
