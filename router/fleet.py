@@ -63,6 +63,8 @@ class Fleet:
         self.watchers: list[Watcher] = []
         self.inspect: Callable[[Worker, Report], None] = lambda worker, report: None
         """Sees every report first, and may condemn its worker."""
+        self.seconds_since_loss = float("inf")
+        """Of any worker. Whoever keeps time advances it."""
         self._condemned: dict[str, Worker] = {}
 
     def connected(self) -> list[Worker]:
@@ -87,6 +89,7 @@ class Fleet:
         if self._condemned.pop(worker.id, None):
             return
         del self.workers[worker.id]
+        self.seconds_since_loss = 0.0
         for watcher in self.watchers:
             watcher.on_leave(worker)
         level = logging.INFO if worker.is_draining else logging.WARNING

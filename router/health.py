@@ -30,6 +30,7 @@ class Health:
         """Call several times a second."""
         # While this process was held up it could hear nobody, which is not the workers' fault.
         elapsed, self._now = min(now - self._now, 1.0), now
+        self._fleet.seconds_since_loss += elapsed
         for worker in self._fleet.connected():
             if (record := self._records.get(worker)) is None:
                 continue

@@ -30,7 +30,7 @@ from router.receipt import Receipt
 
 _RETRY_SECONDS = 0.1
 # For workers to join again, if it was only this router that lost its connections.
-_APPEAL_SECONDS = 1.0
+_APPEAL_SECONDS = 2.0
 _PASSING = (pb.Error.UNAVAILABLE, pb.Error.OVERLOADED)
 _DEFAULTS, _NOBODY = HealthConfig(), LifeObserver()
 
@@ -103,7 +103,9 @@ class RequestLife:
 
     def _on_refusal(self, error: pb.Error) -> None:
         """A new request can be told to come back later. One that has begun cannot, so it waits."""
-        if error.code in _PASSING and self._clock.time() < self._patient_until:
+        is_patient = error.code in _PASSING and self._clock.time() < self._patient_until
+        may_rejoin = self._fleet.seconds_since_loss < _APPEAL_SECONDS
+        if is_patient or (may_rejoin and error.code == pb.Error.UNAVAILABLE):
             self._retry = self._clock.call_later(_RETRY_SECONDS, self._ask)
         else:
             self._end(pb.Output(finish=pb.FINISH_ERROR, error=error))

@@ -29,7 +29,7 @@ def test_request_that_kills_two_workers_is_not_tried_on_a_third(stage):
     for name in "ab":
         run_on(stage, name)
         stage.kill(name)
-    stage.run(1)
+    stage.run(2)
     assert client.outputs[-1].error.message == "two workers failed while running this request"
     assert not stage.dispatcher.waiting
 
@@ -40,7 +40,7 @@ def test_prefill_worker_counts_against_the_budget(stage):
     stage.kill("p")
     assert stage.workers["a"].received("offer")[0].error
     stage.kill("a")
-    stage.run(1)
+    stage.run(2)
     assert client.finish == pb.FINISH_ERROR
 
 
@@ -50,7 +50,7 @@ def test_workers_that_were_only_disconnected_do_not_count(stage):
         run_on(stage, name)
         stage.kill(name)
     stage.add("a")
-    stage.run(1)
+    stage.run(2)
     run_on(stage, "a", 10)
     assert client.tokens == right_answer(20)
 
@@ -73,7 +73,7 @@ def test_worker_that_was_not_computing_the_request_does_not_count(stage, bystand
     stage.dispatcher.place("a", prefill="p", source="c")
     stage.kill(bystander)
     stage.kill("p")
-    stage.run(1)
+    stage.run(2)
     assert client.finish != pb.FINISH_ERROR
 
 
@@ -146,6 +146,19 @@ def test_new_request_is_refused_at_once_but_a_begun_one_waits(stage):
         stage.run(0.5)
     assert stage.clock.now == pytest.approx(1 + stage.config.failover_seconds, abs=1)
     assert begun.outputs[-1].error.code == pb.Error.UNAVAILABLE
+
+
+@pytest.mark.parametrize("does_return", [True, False])
+def test_new_request_waits_a_moment_for_workers_that_were_just_lost(stage, does_return):
+    for name in "abcp":
+        stage.kill(name)
+    client = stage.ask()
+    for _ in range(1 if does_return else 5):
+        stage.dispatcher.refuse()
+        stage.run(0.5)
+    if does_return:
+        run_on(stage, stage.add("a").id, 3)
+    assert client.finish == (pb.FINISH_LENGTH if does_return else pb.FINISH_ERROR)
 
 
 @pytest.mark.parametrize("num_rounds", range(4), ids=["queued", "prefill", "handoff", "decode"])
