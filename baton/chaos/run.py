@@ -18,6 +18,8 @@ _NUM_REPLAYS = 15
 _MIN_SESSIONS = 6
 _SETTLE_SECONDS = 5
 _MAX_GROWTH = 0.05
+# In a shorter run, buffers and the allocator's heap are still reaching their working size.
+_MIN_REQUESTS_FOR_GROWTH = 1000
 _MIB = 1 << 20
 # Small enough to fill early, so that eviction is tested and later growth means a leak.
 _SMALL_POOL = "--set=pool.memory_bytes=128MiB"
@@ -127,5 +129,5 @@ def _judge_blocks(result: Result, cluster: OwnCluster) -> None:
 
 def _judge_memory(result: Result, name: str, halfway: int, end: int) -> None:
     result.memory_mib[name] = halfway // _MIB, end // _MIB
-    if end > halfway * (1 + _MAX_GROWTH):
+    if result.num_requests >= _MIN_REQUESTS_FOR_GROWTH and end > halfway * (1 + _MAX_GROWTH):
         result.problems.append(f"{name} grew from {halfway // _MIB} to {end // _MIB} MiB")
