@@ -19,6 +19,7 @@ from baton.chaos.cluster import OwnCluster
 from baton.chaos.load import SAMPLINGS
 from baton.chaos.streams import Stream, find_difference
 
+_SMALL = "--max-model-len=32768", f"--kv-cache-memory-bytes={256 << 20}"
 FAULTS = {
     "none": ("decode", 0),
     "decode worker killed": ("decode", signal.SIGKILL),
@@ -40,10 +41,10 @@ def measure(
         reader = threading.Thread(target=stream.read, args=(http, cold, "disaggregated"))
         reader.start()
         if target.startswith("prefill"):
-            while not any(each["running"] for each in cluster.workers()):
-                pass
+            while reader.is_alive() and not any(each["running"] for each in cluster.workers()):
+                time.sleep(0.01)
         else:
-            while len(stream.tokens) < 20:
+            while len(stream.tokens) < 20 and reader.is_alive():
                 time.sleep(0.001)
         if target == "decode":
             target = stream.headers["x-baton-decode"].rpartition("-")[0]
@@ -61,14 +62,14 @@ def measure(
 
 def main(
     repeats: Annotated[int, typer.Option(min=1)] = 3,
-    prompt_tokens: Annotated[int, typer.Option(min=2)] = 2000,
+    prompt_tokens: Annotated[int, typer.Option(min=2)] = 1000,
 ) -> None:
     prompt = random.Random(0).choices(range(32, 127), k=prompt_tokens)
     with (
         tempfile.TemporaryDirectory() as folder,
-        OwnCluster(Path(folder), ["--decode=2"]) as cluster,
+        OwnCluster(Path(folder), ["--decode=2", "--", *_SMALL]) as cluster,
     ):
-        body = {"model": cluster.model, "prompt": prompt, "max_tokens": 120, "logprobs": 0}
+        body = {"model": cluster.model, "prompt": prompt, "max_tokens": 40, "logprobs": 0}
         body |= SAMPLINGS["seeded"] | {"seed": 1}
         expected, _ = measure(cluster, body, *FAULTS["none"])
         print("| Fault | Median wait (s) | Longest (s) | Same tokens |\n|---|---|---|---|")

@@ -100,9 +100,9 @@ class Rig(Cluster):
         held = "running", "leased_bytes", "used_bytes"
         wait_for(lambda: not self.total(*held), seconds, "all memory and load to return")
 
-    def body(self, sampling="greedy", length=150, seed=0, **fields):
+    def body(self, sampling="greedy", length=100, seed=0, **fields):
         prompt = prompt_of(length, seed)
-        given = {"model": self.model, "prompt": prompt, "max_tokens": 60, "logprobs": 2, "seed": 7}
+        given = {"model": self.model, "prompt": prompt, "max_tokens": 45, "logprobs": 2, "seed": 7}
         return given | SAMPLINGS[sampling] | fields
 
     def answer(self, body, route="local"):
@@ -131,11 +131,11 @@ class Rig(Cluster):
     def begin(self, body, route="auto"):
         return Running(self, {"cache_salt": fresh_salt()} | body, route)
 
-    def begin_slowly(self, body, route="auto"):
+    def begin_slowly(self, body, route="auto", num_tokens=5):
         """Returns in mid-stream. The workers crawl until `mend`, or another order."""
         self.sabotage("crawl")
         running = self.begin(body, route)
-        wait_for(lambda: len(running.stream.tokens) >= 5, what="the first tokens")
+        wait_for(lambda: len(running.stream.tokens) >= num_tokens, what="the first tokens")
         return running
 
 

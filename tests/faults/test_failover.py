@@ -15,22 +15,23 @@ from tests.support.cluster import baton, component, wait_for
 pytestmark = pytest.mark.engine
 
 
-def begin_on(rig, worker_id, bodies):
-    """Pairs of a stream and its undisturbed answer. Each body has a stream on that worker."""
+def begin_on(rig, worker_id, bodies, route):
+    """Streams, each with its undisturbed answer. Every body has one on that worker, in mid-way."""
     expected, pairs = rig.answers(bodies), []
     for body, answer in zip(bodies, expected, strict=True):
         for _ in range(8):  # those that land on the other worker load it
-            pairs.append((running := rig.begin_slowly(body), answer))
+            pairs.append((running := rig.begin_slowly(body, route, num_tokens=1), answer))
             if running.decode == worker_id:
                 break
         assert running.decode == worker_id
+    wait_for(lambda: len(running.stream.tokens) >= 5)
     assert all(len(each.stream.tokens) < len(answer.tokens) - 10 for each, answer in pairs)
     return pairs
 
 
 def test_killed_decode_worker_changes_no_token_greedy_seeded_or_under_a_schema(rig):
     victim = rig.workers("decode")[0]["id"]
-    pairs = begin_on(rig, victim, [rig.body(name, max_tokens=80) for name in SAMPLINGS])
+    pairs = begin_on(rig, victim, [rig.body(name, 70, max_tokens=60) for name in SAMPLINGS], "auto")
     rig.strike(victim)
     rig.mend()
     for running, expected in pairs:
@@ -43,7 +44,9 @@ def test_sigterm_moves_streams_and_parked_sessions_without_computing_them_again(
     rig.sabotage("write nothing")  # so that only the drain can put it in the pool
     parked = complete(rig, prompt, "local", salt, max_tokens=1)
     leaving = parked.headers["x-baton-decode"]
-    pairs = begin_on(rig, leaving, [rig.body(name) for name in ("seeded", "schema")])
+    # Or a prefill worker that kept the prompt might compute so short an answer sooner than a pull.
+    bodies = [rig.body(name, 70, max_tokens=60) for name in ("seeded", "schema")]
+    pairs = begin_on(rig, leaving, bodies, "local")
     urls = rig.http.get("/v1/cluster").json()["metrics_urls"]
     ports = {each.laddr.port for each in psutil.Process(rig.pid(leaving)).net_connections()}
     staying = [url for url in urls if httpx.URL(url).port not in ports]

@@ -58,7 +58,7 @@ def test_prefill_worker_frozen_before_a_transfer(rig):
 def test_late_write_from_a_woken_peer_cannot_reach_a_new_request(rig):
     abandoned, fresh = rig.body(max_tokens=4), rig.body(seed=1)
     expected, pid = rig.answers([abandoned, fresh]), rig.pid("prefill-0")
-    for _ in range(4):  # so that the reads below go out on open connections
+    for _ in range(3):  # so that the reads below go out on open connections
         rig.answer(rig.body(max_tokens=1), "disaggregated")
     quarantined = rig.total("quarantined_bytes")
     rig.sabotage(f"signal {pid} {signal.SIGSTOP}", *DECODERS)
@@ -67,7 +67,8 @@ def test_late_write_from_a_woken_peer_cannot_reach_a_new_request(rig):
         wait_for(lambda: rig.total("quarantined_bytes") > quarantined, what="a quarantine")
         # The blocks that were freed last are handed out first, on whichever worker pulled.
         rig.evict_parked(*DECODERS)
-        streams = [rig.begin_slowly(fresh, "local") for _ in range(3)]
+        streams = [rig.begin_slowly(fresh, "local", num_tokens=1) for _ in range(3)]
+        assert not any(running.stream.finish for running in streams)
     finally:
         os.kill(pid, signal.SIGCONT)
     wait_for(lambda: rig.total("quarantined_bytes") <= quarantined, 60, "the late reads to end")
