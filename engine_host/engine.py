@@ -42,6 +42,9 @@ def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]
             "--kv-transfer-config, --scheduler-cls and --no-enable-prefix-caching "
             "would replace parts of Baton"
         )
+    if args.tensor_parallel_size == args.nnodes == 1 and args.data_parallel_size > 1:
+        # vLLM would give each data-parallel rank's model a second process.
+        args.distributed_executor_backend = args.distributed_executor_backend or "uni"
     args.kv_transfer_config = KVTransferConfig(
         kv_connector="SnapshotConnector",
         kv_connector_module_path="kv_transfer.vllm_adapter.connector",

@@ -3,7 +3,7 @@ import pytest
 from tests.support.rig import open_rig
 from tests.support.store import free_store_address, running_store
 
-FLAGS = ["--max-model-len=4096", f"--kv-cache-memory-bytes={160 << 20}"]
+FLAGS = ["--async-scheduling", "--max-model-len=4096", f"--kv-cache-memory-bytes={160 << 20}"]
 
 
 @pytest.fixture(scope="session")
