@@ -63,8 +63,10 @@ def _start_master(config: Config) -> "subprocess.Popen[bytes]":
         # A write that was cut off blocks its key and holds its memory for this long.
         f"--put_start_discard_timeout_sec={round(pool.timeout_seconds) + 1}",
         f"--put_start_release_timeout_sec={round(pool.timeout_seconds) + 60}",
-        f"--enable_offload={str(pool.ssd_path is not None).lower()}",
     ]
+    if pool.ssd_path is not None:
+        # Offloading at each write instead would let a burst evict objects that are not yet on disk.
+        command += ["--enable_offload=true", "--offload_on_evict=true"]
     libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(PRIVATE_LIBRARIES)])
     environment = {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(libraries)}
     try:
@@ -85,7 +87,7 @@ def _prepare_ssd(config: Config) -> str:
         "TOTAL_SIZE_LIMIT_BYTES": config.pool.ssd_bytes,
         "BUCKET_MAX_TOTAL_SIZE": config.pool.ssd_bytes,
         "BUCKET_EVICTION_POLICY": "lru",
-        # Only a full bucket is written, and memory that is evicted before then is lost.
+        # Only a full bucket is written, so several must fit in memory.
         "BUCKET_SIZE_LIMIT_BYTES": min(256 << 20, config.pool.memory_bytes // 4),
         "LOCAL_BUFFER_SIZE_BYTES": 16 * config.pool.window_bytes,
         "HEARTBEAT_INTERVAL_SECONDS": 1,
