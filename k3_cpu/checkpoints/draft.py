@@ -1,7 +1,7 @@
 """A seeded DSpark draft for a seeded target. It needs a GPU.
 
 An untrained draft is almost never right. This one only ever proposes one of two letters, chosen
-from its own cache, so about half its drafts are accepted when the target is biased to the same two.
+from its own cache, so some of its drafts are accepted when the target is biased to the same two.
 """
 
 from typing import Any

@@ -156,6 +156,10 @@ class SnapshotScheduler(Scheduler):
         """End a chunk at the next cut. Block edges do not matter: no state is kept at them."""
         start: int = request.num_computed_tokens + num_local + num_external
         cuts = self.turns[request.request_id].cuts
+        if start == 0:
+            # With speculation, vLLM pads a one-token prompt with drafts and then runs it as a
+            # prefill, which takes the padding into the state. A shorter chunk is not padded.
+            num_new_tokens = min(num_new_tokens, request.num_tokens)
         if self._is_replay(request) and len(self.requests) > 1:
             num_new_tokens = min(num_new_tokens, self._retention.replay_step_tokens)
         return min(

@@ -82,7 +82,7 @@ def test_speculation(tmp_path, method):
     else:
         options |= {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
     with verified(tmp_path, "k3-mini", f"--speculative-config={json.dumps(options)}") as cluster:
-        # With two letters to choose from, about half of all drafts are right.
+        # With two letters to choose from, some drafts are right.
         fields = {"logit_bias": dict.fromkeys(DRAFTED_IDS, 100), "max_tokens": 64}
         prompt, salt = prompt_of(900) + random.Random(0).choices(DRAFTED_IDS, k=99), fresh_salt()
         first = complete(cluster, prompt, "disaggregated", salt, **fields)

@@ -162,6 +162,13 @@ class Rig:
         """vLLM's CPU runner cannot, but the scheduler then trusts no state at an answer's end."""
         self.scheduler.is_speculating = True
 
+    def first_chunk(self, submit, num_offered_tokens):
+        self.start(submit)
+        request = self.scheduler.requests[submit.attempt_id]
+        num_tokens = self.scheduler._mamba_block_aligned_split(request, num_offered_tokens)
+        self.finish(submit)
+        return num_tokens
+
     def fill_with_nan(self):
         for view in self.memory.views:
             view[1:].fill_(255)

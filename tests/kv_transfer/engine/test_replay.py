@@ -48,3 +48,7 @@ def test_a_prompt_whose_state_has_gone_is_not_replayed(rig):
     rig.evict_all()
     rig.settle()
     assert rig.parked() == []
+
+
+def test_a_one_token_prompt_is_not_padded_with_drafts(rig):
+    assert rig.first_chunk(ask([65]), num_offered_tokens=4) == 1
