@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from baton.forking import ForkedProcess, can_fork
 _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None)
 _MAX_BACKOFF_SECONDS = 30.0
+_ERROR_LINE = re.compile(r"(Error|Exception|error)(:|$)")
 _STABLE_SECONDS = 60.0
 
 
@@ -84,7 +86,7 @@ class Child:
             return f"{self.name} was drained or stopped"
         lines = self.log.read_text(errors="replace").strip().splitlines()[-50:]
         ours = [line.partition(ERROR_PREFIX)[2] for line in lines if ERROR_PREFIX in line]
-        errors = [line for line in lines if "Error" in line or "error:" in line]
+        errors = [line for line in lines if _ERROR_LINE.search(line)]
         said = (ours or errors or [f"exit status {self.process.returncode}"])[-1]
         return f"{self.name}: {said} (log: {self.log})"
 

@@ -4,6 +4,7 @@ A process of its own would cost another gigabyte and a hop for every token. The 
 steps itself, so it reaches the scheduler directly.
 """
 
+import logging
 import os
 import time
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ from engine_host.profile import RoleProfile
 from engine_host.ray_ranks import join_placement_group
 from kv_transfer.vllm_adapter.regions import refuse_inexact_parallelism
 from kv_transfer.vllm_adapter.scheduler import SnapshotScheduler
+
+logger = logging.getLogger(__name__)
 
 _REQUIRED_FLAGS = ("--enable-prefix-caching", "--scheduling-policy=priority")
 _LEAVING_POLL_SECONDS = 0.005
@@ -106,7 +109,11 @@ class Engine:
                 time.sleep(_LEAVING_POLL_SECONDS)
 
     def close(self) -> None:
-        self.core.shutdown()
+        """Never raises, which would hide the error that ended the worker."""
+        try:
+            self.core.shutdown()
+        except Exception as error:
+            logger.warning("vLLM did not shut down cleanly (%s)", error)
 
     @property
     def _needs_model(self) -> bool:
