@@ -52,6 +52,10 @@ def place(
         return None
     options.sort(key=lambda option: (option.is_full, option.cost))
     best = options[0]
+    can_start = not best.is_full and legs.can_start(best.leg, config)
+    if need.num_queued and best.is_local and not can_start:
+        # Sparing the prefill workers helps those behind it only if it leaves the queue now.
+        return place(workers, replace(need, num_queued=0), config, sources)
     leg, is_whole = best.leg, legs.count_resumable(best.decode, need) == need.num_tokens - 1
     return Plan(
         decode=best.decode.id,
@@ -65,7 +69,7 @@ def place(
         wait_seconds=leg.wait_seconds,
         compute_seconds=leg.compute_seconds,
         has_room=not best.is_full,
-        can_start=not best.is_full and legs.can_start(leg, config),
+        can_start=can_start,
         is_measured=leg.worker.is_measured,
     )
 

@@ -125,6 +125,16 @@ def test_long_prefills_do_not_hold_a_short_one_behind_them():
     assert desk.ask(text(200, 9), **forced).plan.first_token_seconds < 2
 
 
+def test_a_long_queue_leaves_no_prefill_worker_idle():
+    desk = Desk("p", "d")
+    calls = [desk.ask(text(2000, seed)) for seed in range(30)]
+    for _ in range(5):
+        for call in [call for call in calls if call.plan and call.plan.prefill]:
+            calls.remove(call)
+            desk.finish(call)
+        assert any(call.plan and call.plan.prefill for call in calls)
+
+
 def test_short_requests_do_not_starve_a_long_one():
     desk, running = one_slot()
     long = desk.ask(text(2000))
