@@ -30,11 +30,12 @@ class Patience:
             bounded = min(max(late_seconds, 0.0), self._target / 2)
             self._late_seconds += _LATENESS_GAIN * (bounded - self._late_seconds)
 
-    def seconds(self, plan: Plan) -> float:
+    def seconds(self, plan: Plan, is_outnumbered: bool) -> float:
         """How long it may wait for others, in the router and on its worker together."""
         if (target := self._target) is None:
             return self._most
-        if not plan.is_measured:
+        # A flood keeps the workers as full as the usual patience allows, and tries far more often.
+        if is_outnumbered or not plan.is_measured:
             return min(self._most, target)
         own = plan.first_token_seconds - plan.wait_seconds + self._late_seconds
         return min(self._most, max(_MARGIN * target - own, _LEAST_PATIENCE * target))

@@ -142,13 +142,14 @@ class Dispatcher:
         is_cold = entry.seen.num_tokens == plan.num_cached_tokens == 0 and not entry.is_scored
         gathers = is_cold and gather >= _MIN_GATHER_SECONDS and plan.can_start and not self._queue
         entry.due_at = entry.waiting_since + _YIELD * plan.compute_seconds
+        entry.is_outnumbered = self._queue.note_arrival(entry.tenant)
         self._unplaced.add(entry)
         self._num_unplaced_tokens += len(entry.keys)
         if gathers and self._call_later:
             self._call_later(gather, partial(self._end_gathering, entry))
             return
         if self._queue or not self._try(entry, need, plan):
-            patience = self._patience.seconds(plan)
+            patience = self._patience.seconds(plan, entry.is_outnumbered)
             entry.deadline = entry.waiting_since + patience
             entry.drain_seconds = admission.drain_seconds(
                 plan, need.num_output_tokens, self.loads()
@@ -179,7 +180,7 @@ class Dispatcher:
             return True
         if self._follow(entry, plan):
             return True
-        patience = self._patience.seconds(plan)
+        patience = self._patience.seconds(plan, entry.is_outnumbered)
         entry.deadline = entry.waiting_since + patience
         wait = self._clock() - entry.waiting_since + plan.wait_seconds * plan.is_measured
         if plan.can_start and wait > patience:

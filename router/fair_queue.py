@@ -2,13 +2,16 @@
 
 import heapq
 from bisect import bisect_left, insort
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from itertools import count
 
 from router.ticket import Entry
 
 _Slot = tuple[int, float, int, Entry]
+
+_NUM_RECENT = 256
+_FLOOD_FACTOR = 3
 
 
 class FairQueue:
@@ -20,6 +23,7 @@ class FairQueue:
         self._slots: dict[Entry, _Slot] = {}
         self._accounts: defaultdict[str, float] = defaultdict(float)
         self._floor = 0.0
+        self._recent: deque[str] = deque(maxlen=_NUM_RECENT)
         self._numbers = count()
 
     def __len__(self) -> int:
@@ -59,6 +63,12 @@ class FairQueue:
             lowest = min(self._accounts[name] for name in (tenant, *self._lanes))
             self._floor = max(self._floor, lowest)
         self._accounts[tenant] += num_tokens / self._weight(tenant)
+
+    def note_arrival(self, tenant: str) -> bool:
+        """Returns whether another tenant has lately asked far more often, for its weight."""
+        self._recent.append(tenant)
+        rates = {name: n / self._weight(name) for name, n in Counter(self._recent).items()}
+        return _FLOOD_FACTOR * rates[tenant] < max(rates.values())
 
     def seconds_ahead(self, entry: Entry) -> float:
         """How long the requests that go before this one will take."""

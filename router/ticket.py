@@ -41,6 +41,8 @@ class Entry:
     """It is refused if it is still queued then."""
     drain_seconds: float = 0.0
     """How long it holds up the queue behind it."""
+    is_outnumbered: bool = False
+    """Another tenant asks far more often than its own."""
     due_at: float = 0.0
     """Orders one tenant's requests of one priority."""
     prefill: tuple[Ledger, Prefill] | None = None

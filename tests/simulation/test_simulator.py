@@ -91,7 +91,11 @@ def test_at_three_times_capacity_goodput_holds_and_refusals_come_at_once(num_pre
     assert sum(o.ended_at == o.sent_at for o in refused) > 0.8 * len(refused)
 
 
-def test_one_tenants_flood_leaves_another_its_share():
-    outcomes = replay(with_target(), cold(15, 12, "flood") + cold(1.5, 12, "quiet"))
+@pytest.mark.parametrize("num_tokens", [4000, 8000])
+def test_one_tenants_flood_leaves_another_its_share(num_tokens):
+    capacity = 19_000 / num_tokens
+    flood = cold(3 * capacity, 20, "flood", num_tokens)
+    outcomes = replay(with_target(), flood + cold(0.3 * capacity, 20, "quiet", num_tokens))
     quiet = [outcome for outcome in outcomes if outcome.tenant == "quiet"]
+    assert not any(outcome.error for outcome in quiet)
     assert summarise(quiet, TARGETS).attainment > 0.9
