@@ -61,9 +61,11 @@ _CPU = {
     "concurrency": 4,
     "first_token_target": 1.0,
     "inter_token_target": 0.2,
-    "cold_seconds": 25,
-    "streams_seconds": 25,
-    "replay_seconds": 100,
+    "repeats": 3,
+    "warm_seconds": 70,
+    "cold_seconds": 50,
+    "streams_seconds": 40,
+    "replay_seconds": 180,
 }
 _SMOKE = _CPU | {
     "repeats": 2,
