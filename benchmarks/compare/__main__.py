@@ -44,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--routes", type=_names, default=["auto", "disaggregated"], help="Baton's rows")
     add("--set", **many, metavar="KEY=VALUE", help="a setting for every Baton system")
     add("--variant", **many, metavar="NAME:KEY=VALUE", help="another Baton system; repeatable")
+    add("--variant-routes", type=_names, default=["disaggregated"], help="a variant's rows")
     add("--rival-flag", **many, metavar="FLAG", help="for the systems that are plain vLLM")
     add("--no-router", action="store_true", help="drive the connectors from the client")
     add("--max-engines", type=int, help="alive at once; by default what a GPU holds, or one system")
@@ -77,7 +78,8 @@ def choose_systems(arguments: argparse.Namespace, setup: Setup) -> list[System]:
         variants.setdefault(name, list(arguments.set)).append(setting)
     for name, settings in variants.items():
         read_config(None, settings, {})
-        systems[name] = Baton(name, setup, settings, arguments.routes)
+        routes = arguments.routes if name == "baton" else arguments.variant_routes
+        systems[name] = Baton(name, setup, settings, routes)
     chosen = arguments.systems or list(systems)
     _check_names("--systems", chosen, list(systems))
     if "connectors" in chosen and not with_router and setup.num_engines > 2:
@@ -124,7 +126,8 @@ async def compare(
 def main() -> int:
     arguments = parse_arguments()
     _check_names("--parts", arguments.parts, list(PARTS))
-    _check_names("--routes", arguments.routes, ["auto", "disaggregated", "local"])
+    routes = [*arguments.routes, *arguments.variant_routes]
+    _check_names("--routes", routes, ["auto", "disaggregated", "local"])
     sizes = read_sizes(arguments.preset, arguments.size)
     sessions = choose_sessions(arguments.trace, sizes) if "replay" in arguments.parts else []
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -31,7 +31,7 @@ class Sizes(BaseModel):
     replays: int = 3
     scale: float = 0.125
     sessions: int = 8
-    turns: int = 8
+    turns: int = 16
     concurrency: int = 8
     first_token_target: float = 0.5
     inter_token_target: float = 0.025
@@ -40,7 +40,7 @@ class Sizes(BaseModel):
     warm_seconds: float = 40
     cold_seconds: float = 15
     streams_seconds: float = 20
-    replay_seconds: float = 35
+    replay_seconds: float = 90
     """Each part's time limit for one row. It keeps the samples that it had by then."""
 
 
