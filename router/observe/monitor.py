@@ -17,6 +17,7 @@ from router.observe.meter import RequestMeter
 _TICK_SECONDS = 1.0
 _NUM_REQUESTS = 100
 _NUM_EVENTS = 20
+_STATES = ("ready", "draining", "unhealthy")
 
 
 class Monitor:
@@ -30,7 +31,9 @@ class Monitor:
         self._meters: deque[RequestMeter] = deque(maxlen=_NUM_REQUESTS)
         self._events: deque[FleetEvent] = deque(maxlen=_NUM_EVENTS)
         self._roles: dict[str, str] = {}
-        self._known_states = {(size.role, "ready") for size in self._scaler.sizes}
+        self._known_states = {
+            (size.role, state) for size in self._scaler.sizes for state in _STATES
+        }
         self._history.mark(time.time())
         fleet.watchers.append(self)
 
