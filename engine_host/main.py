@@ -30,7 +30,8 @@ def run_worker(config: Config, profile: RoleProfile, flags: Sequence[str]) -> No
         engine = Engine(build_vllm_config(config, profile, flags))
     except (ValueError, MemoryError) as error:
         logger.debug("the engine did not start", exc_info=True)
-        raise UserError(f"vLLM cannot start: {' '.join(str(error).split())}") from error
+        cause = getattr(error, "cause", error)  # Ray's own message is a whole traceback
+        raise UserError(f"vLLM cannot start: {' '.join(str(cause).split())}") from error
     try:
         hello = describe(config, engine, profile.role, metrics_url)
         if config.telemetry.vllm_metrics:

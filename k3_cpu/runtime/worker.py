@@ -1,10 +1,17 @@
 """vLLM's CPU worker, with the torch settings that this platform needs."""
 
+from typing import Any
+
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class TorchCpuWorker(CPUWorker):
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        # The ids of Ray's declared GPUs, which vLLM would take for NUMA nodes.
+        vllm_config.parallel_config.assigned_physical_gpu_ids = None
+        super().__init__(vllm_config, *args, **kwargs)
+
     def init_device(self) -> None:
         # Decayed KDA terms underflow, and denormal arithmetic is many times slower.
         torch.set_flush_denormal(True)
