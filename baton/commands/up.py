@@ -1,6 +1,7 @@
 """`baton up`: a whole cluster, in the foreground."""
 
 import json
+import os
 import shlex
 import signal
 import tempfile
@@ -21,6 +22,7 @@ from cluster_api.access import check_exposure, with_cluster_secret
 from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from cluster_api.ray_node import RAY_ENVIRONMENT
 
 _TICK_SECONDS = 0.2
 _PROGRESS_SECONDS = 10
@@ -102,6 +104,7 @@ def up(
 def _ray_launcher() -> Callable[[Config, list[str], Path], Launcher]:
     if find_spec("ray") is None:
         raise UserError("--ray needs baton-serve's ray extra")
+    os.environ.update(RAY_ENVIRONMENT)
     from baton.on_ray.launcher import RayLauncher
 
     return RayLauncher

@@ -14,6 +14,7 @@ from baton.on_ray.actor import News, Seat, WorkerActor
 from baton.on_ray.bundles import Reservation
 from cluster_api.channels import join_address
 from cluster_api.config import Config
+from cluster_api.ray_node import RAY_ENVIRONMENT
 
 _POLL_SECONDS = 0.5
 _STOP_SECONDS = 5.0
@@ -92,7 +93,7 @@ class Group(threading.Thread):
             own.append(f"--host={'0.0.0.0' if is_shared else seat.host}")
             flags = list(self._flags)
             num_threads = max(1, int(self._config.ray.cpus_per_rank))
-            environment = {"OMP_NUM_THREADS": str(num_threads)}
+            environment = {"OMP_NUM_THREADS": str(num_threads), **RAY_ENVIRONMENT}
             if len(actors) > 1:
                 flags.append(f"--data-parallel-rank={rank}")
                 flags.append(f"--data-parallel-address={seats[0].host}")

@@ -1,7 +1,6 @@
 """Keeping the wanted workers running on a Ray cluster, and the router told of them."""
 
 import logging
-import os
 import secrets
 import socket
 import time
@@ -161,7 +160,6 @@ def _connect(config: Config) -> Config:
             raise UserError(
                 f"no Ray cluster answers at {address}; give HOST:PORT or auto"
             ) from None
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         context = ray.init(address, namespace=config.ray.namespace, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
