@@ -15,7 +15,7 @@ class Pacer:
         self._events_per_second = events_per_second
         self._urgent: list[Output] = []
         self._waiting: dict[str, Output] = {}
-        self._due_at = 0.0
+        self._due_at, self._pause = 0.0, 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._wakeup = asyncio.Event()
 
@@ -30,13 +30,17 @@ class Pacer:
             self._wakeup.set()
 
     async def take(self) -> list[Output]:
+        if self._pause:
+            # Counted from when the last batch has been written. From its start, a batch that took
+            # longer than its pause would leave no time to read, and so nothing would ever merge.
+            await asyncio.sleep(0)
+            self._due_at, self._pause = monotonic() + self._pause, 0.0
         while True:
             await self._wakeup.wait()
             self._wakeup.clear()
             ready, self._urgent, now = self._urgent, [], monotonic()
             if self._waiting and now >= self._due_at:
-                pause = len(self._waiting) / self._events_per_second
-                self._due_at = now + min(pause, _MAX_WAIT_SECONDS)
+                self._pause = min(len(self._waiting) / self._events_per_second, _MAX_WAIT_SECONDS)
                 ready += self._waiting.values()
                 self._waiting = {}
             elif self._waiting and self._timer is None:

@@ -40,6 +40,7 @@ async def serve(config: Config, args: Any, on_ready: Callable[[], object] = lamb
         ssl_keyfile=tls.key_file if tls.http else None,
     )
     gc.freeze()  # or each full collection would walk all of vLLM
+    gc.set_threshold(20_000)  # a long conversation is thousands of objects, and none is a cycle
     listener = _listen(config)
     on_ready()
     await _Server(settings).serve([listener])

@@ -24,3 +24,18 @@ async def test_waiting_tokens_go_out_together_and_an_ending_goes_at_once(monkeyp
     assert await take(pacer) == {"b": [2, 3, 4]}
     now[0] = 0.01
     assert await take(pacer) == {"a": [2, 3]}
+
+
+async def test_tokens_still_merge_when_writing_takes_longer_than_the_pause(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("gateway.pacing.monotonic", lambda: now[0])
+    pacer = Pacer(events_per_second=100)
+    put(pacer, "a", 1)
+    await take(pacer)
+    now[0] = 1.0
+    put(pacer, "a", 2)
+    put(pacer, "b", 1, finish=FINISH_STOP)
+    assert await take(pacer) == {"b": [1]}
+    put(pacer, "a", 3)
+    now[0] = 1.02
+    assert await take(pacer) == {"a": [2, 3]}
