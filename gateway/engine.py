@@ -14,8 +14,6 @@ from gateway.engine_client import RouterClient
 from gateway.k3.parser import Detokenizer, Vocabulary
 from gateway.vllm_errors import from_exception
 
-_GRAMMAR_KINDS = ("structural_tag", "regex", "choice", "grammar")
-
 
 class Engine(AsyncLLM):
     k3_vocabulary: Vocabulary | None = None
@@ -53,8 +51,7 @@ class Engine(AsyncLLM):
         """A grammar starts after the reasoning, unless it writes the reasoning's end itself."""
         context = CURRENT.get()
         if context.chat_prompt:
-            source = "".join(str(getattr(grammar, kind)) for kind in _GRAMMAR_KINDS)
-            source = source.replace("\\", "")
+            source = grammar.structural_tag or ""  # in a regex or a choice, a marker is only text
             context.has_markup_grammar = "<|close|>" in source
             covers_reasoning = "<|close|>think" in source
             options["reasoning_ended"] = covers_reasoning or not context.chat_prompt.is_thinking

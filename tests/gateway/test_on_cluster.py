@@ -1,5 +1,7 @@
 """The vendors' SDKs against real workers. Grammars put words in the untrained model's mouth."""
 
+import json
+
 import anthropic
 import openai
 import psutil
@@ -17,6 +19,7 @@ ENUM = {
     "type": "object",
     "properties": {"k": {"type": "string", "enum": ["a", "b"]}},
     "required": ["k"],
+    "additionalProperties": False,
 }
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -41,9 +44,10 @@ def test_each_turn_of_a_tool_loop_finds_its_history_cached(cluster, sdks, api):
     for number in range(3):
         words = answer_with(call_of(number), reasoning="Hm.", text="").removesuffix("∎")
         words = words.replace("⟨", OPEN).replace("⟦", CLOSE).replace("⟩", SEP)
-        turn = agent.turn(
-            structured_outputs={"choice": [words]}, logit_bias=MARKERS_FIRST, cache_salt=salt
-        )
+        # Only this kind of grammar admits control tokens.
+        tag = {"type": "structural_tag", "format": {"type": "const_string", "value": words}}
+        grammar = {"structural_tag": json.dumps(tag)}
+        turn = agent.turn(structured_outputs=grammar, logit_bias=MARKERS_FIRST, cache_salt=salt)
         assert (turn.reasoning, turn.calls[0][1:]) == ("Hm.", ("read", {"path": str(number)}))
         if last is None:
             assert turn.num_cached_tokens == 0
@@ -64,23 +68,22 @@ def test_a_forced_call_follows_the_reasoning(cluster, sdks, choice):
         tool_choice=choice,
         max_tokens=300,
         seed=1,
-        logit_bias={ord('"'): 20, ord("<"): -100},
+        logit_bias={ord("<"): -100, control_id(OPEN): -35},  # one argument, and real markers
         parallel_tool_calls=False,
         extra_body={"thinking": {"type": "enabled", "budget_tokens": 4}},
     )
     message = answer.choices[0].message
     assert message.reasoning_content and not message.content
     assert message.tool_calls[0].function.name in ("fg" if choice == "required" else "g")
-    assert message.tool_calls[0].function.arguments.startswith(('{"k": "a"', '{"k": "b"'))
+    assert message.tool_calls[0].function.arguments in ('{"k": "a"}', '{"k": "b"}')
 
 
 def test_json_output_fits_its_schema(cluster, sdks):
-    schema = {**ENUM, "additionalProperties": False}
     answer = sdks[0].responses.create(
         model=cluster.model,
         input="hello",
         reasoning={"effort": "none"},
-        text={"format": {"type": "json_schema", "name": "n", "schema": schema}},
+        text={"format": {"type": "json_schema", "name": "n", "schema": ENUM}},
         max_output_tokens=200,
         extra_body={"seed": 1, "logit_bias": {ord(" "): -100}},
     )
