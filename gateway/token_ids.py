@@ -1,10 +1,24 @@
-"""Checks on a long list of token ids, at the speed of one copy."""
+"""Making and checking a long list of token ids, at about the cost of one copy."""
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+
+def as_list(packed: bytes) -> list[int]:
+    """Of shared objects: making and freeing one for each token would take twice as long."""
+    ids = np.frombuffer(packed, np.uint32)
+    result: list[int] = _integers(int(ids.max(initial=0)).bit_length()).take(ids).tolist()
+    return result
+
+
+@cache
+def _integers(num_bits: int) -> NDArray[np.object_]:
+    return np.arange(1 << num_bits).astype(object)
 
 
 def packed_ids(given: Any) -> "array[int] | None":

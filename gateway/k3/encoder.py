@@ -17,6 +17,7 @@ import orjson
 from cachetools import LRUCache
 
 from gateway.conversation import Message
+from gateway.token_ids import as_list
 
 Options = dict[str, Any]
 Encode = Callable[..., list[int]]
@@ -72,9 +73,9 @@ class ChatEncoder:
                 found[key] = ids
                 if _size_of(ids) <= self._cache.maxsize:
                     self._cache[key] = ids
-        whole = array("I", b"".join(found[key] for key in keys))
+        whole = as_list(b"".join(found[key] for key in keys))
         has_system = bool(system or options.get("tools"))
-        return Encoded(whole.tolist(), len(found[keys[0]]) * has_system, len(found[keys[-1]]))
+        return Encoded(whole, len(found[keys[0]]) * has_system, len(found[keys[-1]]))
 
     def _encode_parts(self, parts: list[_Part], shared: Options) -> list["array[int]"]:
         num_leading = len(self._encode([_ANCHOR], **shared))
