@@ -34,7 +34,7 @@ def tcp_environment() -> dict[str, str]:
     defaults = {
         "MC_FORCE_TCP": "1",
         # Each slice of GPU memory costs a copy to the host; Mooncake's own size is 64 KiB.
-        "MC_TCP_SLICE_SIZE": str(1 << 20),
+        "MC_TCP_SLICE_SIZE": str(4 << 20),
         # Its one thread would serve every peer's reads, copies included.
         "MC_NUM_TCP_IO_THREADS": str(min(8, max(1, len(os.sched_getaffinity(0)) // 2))),
     }
