@@ -38,8 +38,8 @@ def verify_chaos(
     for fault in result.faults:
         table.add_row(*map(str, fault.values()))
     Console().print(table)
-    for name, (halfway, end) in result.memory_mib.items():
-        print(f"{name} held {halfway} MiB halfway, and {end} MiB at the end")
+    for name, (before, after) in result.memory_mib.items():
+        print(f"{name} held {before} MiB in the third quarter, and {after} MiB in the last")
     print(
         f"{result.num_requests} requests, {result.num_tokens} tokens and {len(result.faults)} "
         f"faults in {result.seconds} s: {result.num_wrong} wrong, {result.num_failed} failed, "

@@ -7,6 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
+from baton.chaos import memory
 from baton.chaos.cluster import OwnCluster
 from baton.chaos.faults import inflict, plan_faults
 from baton.chaos.load import NUM_CLIENTS, NUM_TURNS, Load
@@ -17,9 +20,6 @@ from k3_cpu.plugin import has_gpu
 _NUM_REPLAYS = 15
 _MIN_SESSIONS = 6
 _SETTLE_SECONDS = 5
-_MAX_GROWTH = 0.05
-# In a shorter run, buffers and the allocator's heap are still reaching their working size.
-_MIN_REQUESTS_FOR_GROWTH = 1000
 _MIB = 1 << 20
 # Small enough to fill early, so that eviction is tested and later growth means a leak.
 _SMALL_POOL = "--set=pool.memory_bytes=128MiB"
@@ -40,7 +40,7 @@ class Result:
     leaked_bytes: int = 0
     faults: list[dict[str, str | float]] = field(default_factory=list)
     memory_mib: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """Resident, halfway and at the end, of each process that lived through the run."""
+    """Resident, in the third and the last quarter, of each process that lived through the run."""
     problems: list[str] = field(default_factory=list)
 
 
@@ -65,18 +65,20 @@ def run_chaos(
         load.record(max(_MIN_SESSIONS, num_requests // (NUM_TURNS * _NUM_REPLAYS)))
         first_pids = {name: cluster.pid(name) for name in ("gateway", *cluster.names)}
         faults, spans = plan_faults(num_faults, cluster.names, seed), []
+        samples = {name: [cluster.memory_bytes(name)] for name in first_pids}
 
         def await_share(share: float) -> None:
             """And for every client to move on, so that no request meets two faults."""
             wanted = max(share * num_requests, len(load.outcomes) + 2 * NUM_CLIENTS)
             while (num_seen := len(load.outcomes)) < wanted:
                 cluster.wait_until(lambda: len(load.outcomes) > num_seen, "any answer")
+                for name, taken in samples.items():
+                    with contextlib.suppress(psutil.Error):  # its exit is reported below
+                        taken.append(cluster.memory_bytes(name))
 
         with load.running():
             for index, fault in enumerate([*faults, None]):
                 await_share((index + 1) / (num_faults + 1))
-                if index == num_faults // 2:
-                    halfway = {name: cluster.memory_bytes(name) for name in first_pids}
                 if fault:
                     say(f"{index + 1}/{num_faults} after {len(load.outcomes)} requests: {fault}")
                     began = time.monotonic()
@@ -91,7 +93,7 @@ def run_chaos(
         _judge_blocks(result, cluster)
         survivors = [name for name, pid in first_pids.items() if cluster.pid(name) == pid]
         for name in survivors:
-            _judge_memory(result, name, halfway[name], cluster.memory_bytes(name))
+            _judge_memory(result, name, samples[name])
         targets = {fault.target for fault in faults if fault.kind in ("kill", "restart")}
         for name in first_pids.keys() - {*survivors, *targets}:
             result.problems.append(f"{name} exited by itself")
@@ -127,7 +129,8 @@ def _judge_blocks(result: Result, cluster: OwnCluster) -> None:
         result.problems.append("a worker is out of rotation")
 
 
-def _judge_memory(result: Result, name: str, halfway: int, end: int) -> None:
-    result.memory_mib[name] = halfway // _MIB, end // _MIB
-    if result.num_requests >= _MIN_REQUESTS_FOR_GROWTH and end > halfway * (1 + _MAX_GROWTH):
-        result.problems.append(f"{name} grew from {halfway // _MIB} to {end // _MIB} MiB")
+def _judge_memory(result: Result, name: str, samples: list[int]) -> None:
+    before, after = (level // _MIB for level in memory.late_levels(samples))
+    result.memory_mib[name] = before, after
+    if result.num_requests >= memory.MIN_REQUESTS and memory.has_grown(samples):
+        result.problems.append(f"{name} grew from {before} to {after} MiB")

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from baton.chaos.faults import plan_faults
+from baton.chaos.memory import has_grown
 from baton.chaos.streams import Stream, find_difference
 from tests.support.cluster import baton
 
@@ -30,6 +31,20 @@ def stream(*tokens, logprob=-1.0, **fields):
 )
 def test_comparison_notices_every_difference_but_a_greedy_tie(actual, is_greedy, is_wrong):
     assert bool(find_difference(stream(1, 2, 3), actual, 1e-3, is_greedy)) == is_wrong
+
+
+@pytest.mark.parametrize(
+    ("level", "is_leak"),
+    [
+        (lambda step: 1550 + 20 * (step % 10), False),
+        (lambda step: min(1000 + 12 * step, 1600), False),
+        (lambda step: 1550 + 20 * (step % 10) + 5 * step, True),
+    ],
+    ids=["swings", "warm-up", "swings upwards"],
+)
+def test_only_steady_growth_counts_as_a_leak(level, is_leak):
+    assert has_grown([level(step) for step in range(100)]) == is_leak
+    assert not any(has_grown([level(0)] * length) for length in range(1, 5))
 
 
 def test_seed_decides_the_faults():
