@@ -6,7 +6,6 @@ must choose its devices before the import, so there nothing is forked.
 
 import atexit
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -19,6 +18,7 @@ from importlib import import_module
 from pathlib import Path
 
 from baton import cli
+from cluster_api.heap import permanent_objects
 from k3_cpu.plugin import has_gpu
 
 # None of ours: their metrics would appear in every child.
@@ -42,14 +42,13 @@ def preload() -> None:
     if has_gpu():
         return
     # If vLLM is broken, each child starts afresh and says so in its own log.
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception), permanent_objects():
         logging.disable(logging.WARNING)  # torch complains that there is no GPU
         try:
             for module in _MODULES:
                 import_module(module)
         finally:
             logging.disable(logging.NOTSET)
-        gc.freeze()  # or each child's collector would copy every page
         _is_loaded = True
 
 

@@ -13,6 +13,7 @@ from baton.ranks import run_ranks
 from baton.topology import read_topology, worker_flags
 from cluster_api.access import check_exposure
 from cluster_api.config import Config
+from cluster_api.heap import permanent_objects
 from cluster_api.telemetry import start_logging
 from decode_worker.profile import DECODE
 from engine_host.profile import RoleProfile
@@ -43,7 +44,8 @@ def gateway(
     _prepare(config, "gateway", config.port)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     model_flags = find_model(config.model, with_weights=False).frontend_flags()
-    from gateway.main import serve_gateway
+    with permanent_objects():
+        from gateway.main import serve_gateway
 
     own = [*config.vllm_args, *config.gateway.vllm_args, *(flags or ())]
     serve_gateway(config, [*model_flags, *own])
@@ -93,11 +95,13 @@ def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:
             shared += [f"--model={config.model}", f"--host={config.host}"]
             run_ranks([profile.role, *shared], config, topology, flags or ())
         elif topology.is_follower:
-            from engine_host.follower import run_follower
+            with permanent_objects():
+                from engine_host.follower import run_follower
 
             run_follower(config, profile, [*model_flags, *own])
         else:
-            from engine_host.main import run_worker
+            with permanent_objects():
+                from engine_host.main import run_worker
 
             run_worker(config, profile, [*model_flags, *own])
 

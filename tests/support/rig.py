@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from cluster_api.heap import permanent_objects
 from cluster_api.keys import PrefixKeys, pack_tokens
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import Submit
@@ -255,7 +256,8 @@ class Rig:
 
 def _create(*arguments):
     global _rig
-    _rig = Rig(*arguments)
+    with permanent_objects():
+        _rig = Rig(*arguments)
 
 
 def _invoke(name, *arguments, **options):
