@@ -12,7 +12,7 @@ setup:
 
 test: setup
 	@scripts/setup-test-tools
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-logic: setup
 	$(BIN)/pytest -m "not engine" $(ARGS)
