@@ -50,6 +50,6 @@ class TorchCpuPlatform(CpuPlatform):
             parallel.worker_cls = "k3_cpu.runtime.worker.TorchCpuWorker"
         if vllm_config.cache_config.kv_cache_memory_bytes is None:
             vllm_config.cache_config.kv_cache_memory_bytes = DEFAULT_CACHE_BYTES
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         # Binding is for a whole socket per rank; here several workers share a few cores.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")

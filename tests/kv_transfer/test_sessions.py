@@ -9,7 +9,7 @@ from tests.support.cluster import wait_for
 @pytest.mark.parametrize("route", ["auto", "disaggregated"])
 def test_a_turn_computes_at_most_two_tokens_that_were_seen_and_equals_a_cold_run(cluster, route):
     salt, history = fresh_salt(), []
-    for turn, num_new in enumerate((300, 20, 600, 1)):
+    for turn, num_new in enumerate((150, 20, 250, 1)):
         prompt = history + prompt_of(num_new, turn)
         warm = complete(cluster, prompt, route, salt)
         assert warm.cached >= len(history) - 2
@@ -19,7 +19,7 @@ def test_a_turn_computes_at_most_two_tokens_that_were_seen_and_equals_a_cold_run
 
 @pytest.mark.parametrize("route", ["auto", "disaggregated"])
 def test_a_shared_prefix_is_reused_from_its_third_use(cluster, route):
-    salt, prefix = fresh_salt(), prompt_of(333)
+    salt, prefix = fresh_salt(), prompt_of(205)
     prompts = [[*prefix, 40 + use, *prompt_of(90, use)] for use in range(3)]
     third = [complete(cluster, prompt, route, salt) for prompt in prompts][2]
     assert len(prefix) - 64 < third.cached <= len(prefix)

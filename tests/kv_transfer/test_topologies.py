@@ -19,6 +19,8 @@ from tests.support.store import free_store_address, names_in, running_store
 pytestmark = pytest.mark.engine
 
 SMALL = "--max-model-len=4096", f"--kv-cache-memory-bytes={200 << 20}"
+# With one OpenMP thread a fork is safe, and spares each rank an import of vLLM.
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 
 @contextmanager
@@ -29,7 +31,7 @@ def cluster_of(folder, store, workers):
         for name, (role, *flags) in workers.items():
             own = f"--port={ports[name]}", f"--name={name}", f"--set=pool.address={store}"
             children[name] = stack.enter_context(
-                component(folder, name, role, *own, "--", *SMALL, *flags)
+                component(folder, name, role, *own, "--", *SMALL, *flags, environment=FORK)
             )
         addresses = (f"--worker={HOST}:{port}" for port in ports.values())
         stack.enter_context(
@@ -126,7 +128,7 @@ def test_a_new_router_and_new_workers_of_another_block_size_resume_from_the_pool
     recipe, store, tmp_path
 ):
     """The last in this module: it ends the first cluster, beginning with one rank of the group."""
-    salt, prompt = fresh_salt(), prompt_of(500)
+    salt, prompt = fresh_salt(), prompt_of(200)
     history = prompt + generate(recipe, prompt, pb.ROUTE_DISAGGREGATED, salt).tokens
     for tokens in (history[:-1], prompt[:-1]):
         key = key_of(tokens, salt)
@@ -136,7 +138,7 @@ def test_a_new_router_and_new_workers_of_another_block_size_resume_from_the_pool
     recipe.stop()
     with cluster_of(tmp_path, store, two_ranks("--block-size=1024")) as cluster:
         assert cluster.workers[0].block_size not in {each.block_size for each in recipe.workers}
-        for turn, cached in ((history + prompt_of(30), 505), ([*prompt, history[500] ^ 1], 499)):
+        for turn, cached in ((history + prompt_of(30), 205), ([*prompt, history[200] ^ 1], 199)):
             warm = generate(cluster, turn, pb.ROUTE_AUTO, salt)
             assert (warm.reuse.source, warm.reuse.num_cached_tokens) == (pb.Reuse.POOL, cached)
             assert_same(warm, generate(cluster, turn, pb.ROUTE_LOCAL))

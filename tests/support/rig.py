@@ -179,9 +179,9 @@ class Rig:
     def handoff(self, prompt, fault=None, is_guarded=True):
         """Prefill, offer, forget, pull, answer. An unguarded fault strikes before the seal."""
         salt, cache = secrets.token_hex(8), self.scheduler.cache
-        self.run(ask(prompt[:-1], salt, max_tokens=1), ask(prompt[-2::-1], salt, max_tokens=1))
+        self.run(ask(prompt[:-1], salt, max_tokens=1), ask(prompt[:-21:-1], salt, max_tokens=1))
         snapshot = cache.get(key_of(prompt[:-1], salt))
-        other = cache.get(key_of(prompt[-2::-1], salt))
+        other = cache.get(key_of(prompt[:-21:-1], salt))
         decode = ask(prompt, salt)
         decode.pull.num_tokens, decode.pull.source = len(prompt) - 1, pb.Reuse.PEER
         if not is_guarded:

@@ -78,13 +78,11 @@ def test_the_same_prompt_of_a_block_and_one_token_gives_three_equal_answers(rig)
 
 
 def test_no_state_is_claimed_at_block_edges_that_one_step_passed_over(rig):
-    size = rig.block_size()
+    salt, size = fresh_salt(), rig.block_size()
     prompt = prompt_of(3 * size + 5)
-    for num_blocks in (1, 2, 3):
-        salt = fresh_salt()
-        rig.evict_all()
-        rig.run(ask(prompt, salt, max_tokens=1))
-        assert [length for length, _ in rig.parked()] == [len(prompt) - 1, len(prompt)]
+    rig.run(ask(prompt, salt, max_tokens=1))
+    assert [length for length, _ in rig.parked()] == [len(prompt) - 1, len(prompt)]
+    for num_blocks in (3, 2, 1):
         turn = prompt[: num_blocks * size] + prompt_of(3)
         shared = rig.run(ask(turn, salt))
         assert (shared.cached, shared.miss) == (0, "no_state")

@@ -15,6 +15,7 @@ SCHEDULER_HOOKS = {
     "schedule": "throttle_prefills",
     "has_requests": "",
     "should_schedule": "",
+    "update_from_output": "scheduler_output model_runner_output",
     "_handle_blocked_waiting_request": "request",
     "_get_local_prefix_cache_hit": "request max_cache_hit_length",
     "_mamba_block_aligned_split": (
