@@ -91,7 +91,7 @@ def time_operations(num_snapshots: int, num_tokens: int = 100_000) -> dict[str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace")
-    parser.add_argument("--sessions", type=int, default=48)
+    parser.add_argument("--sessions", type=int, default=32)
     arguments = parser.parse_args()
     turns = read_turns(arguments.trace, arguments.sessions)
     policies = {
