@@ -32,7 +32,7 @@ ASSIGNED = {
     "free_block_queue": "vllm.v1.core.block_pool",
     "coordinator.cache_blocks": "vllm.v1.core.kv_cache_manager",
     "keep_decode_resume_state": "vllm.v1.core.single_type_kv_cache_manager",
-    "_block_hasher": "vllm.v1.request",
+    "request_block_hasher": "vllm.v1.engine.core",
     "_coord_store_port": "vllm.distributed.parallel_state",
     "data_parallel_rank_local": "vllm.v1.engine.core",
 }
