@@ -1,51 +1,49 @@
 """What the router predicts, against what real engines then do."""
 
-import asyncio
 import json
+import random
+from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
-from baton.bench.endpoint import Endpoint
 from tests.support.cluster import baton
-
-RANDOM = np.random.default_rng()
 
 
 def draw(length):
-    return RANDOM.integers(32, 127, length, dtype=np.uint32)
+    return random.choices(range(32, 127), k=length)
 
 
-def reuse_of(reply):
-    assert not reply.error
-    assert reply.count_in("x-baton-predicted-cached-tokens") == reply.num_cached_tokens
-    return reply.num_cached_tokens
+def ask(cluster, prompt, route="auto"):
+    """The reuse, which must be as predicted, and the four tokens of the answer."""
+    body = {"prompt": prompt, "max_tokens": 4, "ignore_eos": True, "return_token_ids": True}
+    response = cluster.http.post(
+        "/v1/completions", json={"model": cluster.model, **body}, headers={"x-baton-route": route}
+    )
+    result = response.raise_for_status().json()
+    num_cached = result["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert int(response.headers["x-baton-predicted-cached-tokens"]) == num_cached
+    return num_cached, result["choices"][0]["token_ids"]
 
 
-async def test_reuse_is_predicted_to_the_token_on_every_route(cluster):
-    async def ask(route, *parts):
-        async with Endpoint(cluster.url, cluster.model, {"x-baton-route": route}) as endpoint:
-            reply = await endpoint.complete(np.concatenate(parts).astype(np.uint32), 4)
-        return reuse_of(reply), reply.token_ids
-
-    prompt, step = draw(300), draw(70)
-    cold, answer = await ask("disaggregated", prompt)
+def test_reuse_is_predicted_to_the_token_on_every_route(cluster):
+    prompt = draw(300)
+    cold, answer = ask(cluster, prompt, "disaggregated")
     assert cold == 0
-    assert (await ask("local", prompt))[0] == 299
-    # The answer's last token was never fed. A prefill worker pulls the rest from the decoder.
-    extended, second = await ask("disaggregated", prompt, answer, step)
+    # An answer's last token was never fed. The prefill worker pulls the rest from the decoder.
+    second = prompt + answer + draw(70)
+    extended, answer = ask(cluster, second, "disaggregated")
     assert extended == 303
-    assert (await ask("auto", prompt, answer, step, second, draw(9)))[0] == 377
+    assert ask(cluster, second + answer + draw(9))[0] == 377
+    assert ask(cluster, prompt, "local")[0] == 299
     # Rows are there for 290 tokens, but the last state before them is the ladder's.
-    assert (await ask("auto", prompt[:290], draw(40)))[0] == 256
+    assert ask(cluster, prompt[:290] + [20] * 40)[0] == 256
 
 
-async def test_requests_that_arrive_together_compute_a_new_prefix_once(cluster):
+def test_requests_that_arrive_together_compute_a_new_prefix_once(cluster):
     shared, name = draw(1216), "baton_worker_computed_tokens_total"
+    prompts = [[*shared, 40 + number, *draw(19)] for number in range(4)]
     before = cluster.metric(name, phase="prefill")
-    async with Endpoint(cluster.url, cluster.model) as endpoint:
-        prompts = [np.concatenate([shared, [40 + i], draw(19)]) for i in range(4)]
-        replies = await asyncio.gather(*(endpoint.complete(prompt, 2) for prompt in prompts))
-    assert sorted(map(reuse_of, replies)) == [0, 1216, 1216, 1216]
+    with ThreadPoolExecutor(4) as threads:
+        reused = threads.map(lambda prompt: ask(cluster, prompt)[0], prompts)
+    assert sorted(reused) == [0, 1216, 1216, 1216]
     assert cluster.metric(name, phase="prefill") - before <= 1216 + 4 * 20
 
 
