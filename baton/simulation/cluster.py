@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from baton.bench.workload import Turn
 from baton.simulation.clock import Clock
@@ -107,22 +108,31 @@ class _Life:
 
     def _begin(self, job: Job) -> None:
         """On the worker that computes."""
-        engine, source, seconds = self._first, self._plan.source, 0.0
-        start = self._count_resumable(engine)
+        engine, source = self._first, self._plan.source
+        start, pull = self._count_resumable(engine), None
         if source and source.snapshot.num_tokens > start:
             cluster, (length, key) = self._cluster, source.snapshot
             holder = cluster.pool if source.is_pool else cluster.engines[source.holder].store
             if key in holder:
                 holder.resume(self._keys, length)
-                start, seconds = length, self._pull(engine, length, source.is_pool)
+                start, pull = length, self._pull(engine, length, source.is_pool)
             elif source.is_pool:
                 engine.report.unpooled.append(key)
         engine.store.resume(self._keys, start)
         self.outcome.num_cached_tokens = start
-        if seconds:
-            self._clock.call_later(seconds, lambda: engine.start(job, start))
-        else:
+        if source is None or pull is None:
             engine.start(job, start)
+        elif source.is_pool:
+            self._start_after_pull(engine, job, start, pull)
+        else:
+            # The holder computes an offer's checksums with its next step.
+            then = partial(self._start_after_pull, engine, job, start, pull)
+            self._cluster.engines[source.holder].after_steps(1, then)
+
+    def _start_after_pull(self, engine: Engine, job: Job, position: int, seconds: float) -> None:
+        """A pull's order travels with one step, and its result with another."""
+        start = partial(engine.start, job, position)
+        self._clock.call_later(seconds, lambda: engine.after_steps(2, start))
 
     def _count_resumable(self, engine: Engine) -> int:
         if engine.machine.state_bytes or not self._last:
@@ -159,7 +169,7 @@ class _Life:
         if self._reserved and self._is_prefilled:
             job, reserved_at = self._reserved
             seconds = self._pull(self._decode, self._last, False, self._clock.now - reserved_at)
-            self._clock.call_later(seconds, lambda: self._decode.start(job, self._last))
+            self._start_after_pull(self._decode, job, self._last, seconds)
 
     def _on_token(self) -> None:
         self.outcome.first_token_at = (

@@ -53,7 +53,7 @@ class Engine:
         self._speed = machine.speed
         self._jobs: dict[Job, None] = {}
         self._waiting: deque[Job] = deque()
-        self._joining: list[Job] = []
+        self._later: list[tuple[int, Callable[[], None]]] = []
         self._prefilling: list[Job] = []
         self._decoding: list[tuple[int, int, Job]] = []
         self._num_steps = self._num_context_tokens = self._epoch = 0
@@ -71,7 +71,12 @@ class Engine:
         job.position = position
         if position in job.cuts:
             self.store.park(job.keys, position, job.cuts[position])
-        self._joining.append(job)
+        # vLLM schedules a step ahead, so a busy engine takes a newcomer one step late.
+        self.after_steps(1, partial(self._prefilling.append, job))
+
+    def after_steps(self, count: int, action: Callable[[], None]) -> None:
+        """After the step in progress and `count` more, or as soon as it has nothing to compute."""
+        self._later.append((count, action))
         self._wake()
 
     def _obey(self, command: Command) -> None:
@@ -108,12 +113,19 @@ class Engine:
             self._waiting.popleft().on_admit(job)
             self.store.trim()
 
+    def _do_what_is_due(self) -> None:
+        while self._later:
+            is_idle = not (self._prefilling or self._decoding)
+            due = [action for count, action in self._later if is_idle or count <= 0]
+            if not due:
+                return
+            self._later = [each for each in self._later if not is_idle and each[0] > 0]
+            for action in due:
+                action()
+
     def _begin_step(self) -> None:
         self._admit()
-        # vLLM schedules a step ahead, so a busy engine takes a newcomer one step late.
-        joining, self._joining = self._joining, []
-        if not (self._prefilling or self._decoding):
-            self._prefilling, joining = joining, []
+        self._do_what_is_due()
         if not (self._prefilling or self._decoding):
             self._is_stepping = False
             self._idle(_NUM_IDLE_REPORTS)
@@ -132,8 +144,8 @@ class Engine:
                 break
         step.seconds = sum(map(mul, self._speed, amounts_of(step))) * self.slowdown
         num_steps = 1
-        self._prefilling += joining
-        if not self._prefilling:
+        self._later = [(count - 1, action) for count, action in self._later]
+        if not (advanced or self._later):
             until_an_end = self._decoding[0][0] - self._num_steps
             num_steps = min(until_an_end, math.ceil(_RUN_SECONDS / step.seconds))
             self._run = self._clock.now, step

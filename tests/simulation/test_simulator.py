@@ -61,7 +61,7 @@ def test_agents_compute_nearly_the_ideal_and_less_than_under_other_policies():
     assert ours.computed_over_ideal < 1.05 and ours.predicted_share == 1
     for theirs in figures.values():
         assert theirs.computed_over_ideal > ours.computed_over_ideal
-        assert theirs.first_token_seconds.p50 > ours.first_token_seconds.p50
+        assert theirs.first_token_seconds.p90 > ours.first_token_seconds.p90
     assert figures[Policy.ATTENTION_ONLY].predicted_share < 1
 
 
