@@ -8,6 +8,7 @@ the model: workers of different weights or layouts never exchange them.
 """
 
 import struct
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -23,6 +24,10 @@ _CHUNK = struct.Struct(f"{CHUNK_TOKENS * _TOKEN_BYTES}s")
 # Starting a hash costs more than feeding it a chunk, so one hash runs through several.
 _SEGMENT_CHUNKS = 15
 _SEGMENT_TOKENS = _SEGMENT_CHUNKS * CHUNK_TOKENS
+_MAX_KNOWN_SEGMENTS = 1 << 14
+
+KnownSegments = OrderedDict[bytes, list[bytes]]
+"""Recent segments' keys, by their last. One hash then stands for fifteen."""
 
 
 def pack_tokens(tokens: Sequence[int] | NDArray[np.integer]) -> bytes:
@@ -40,7 +45,13 @@ def floor_to_chunk(num_tokens: int) -> int:
 class PrefixKeys:
     """The keys of one growing token sequence."""
 
-    def __init__(self, packed: bytes, salt: str = "", media: Iterable[tuple[int, str]] = ()):
+    def __init__(
+        self,
+        packed: bytes,
+        salt: str = "",
+        media: Iterable[tuple[int, str]] = (),
+        known: KnownSegments | None = None,
+    ) -> None:
         """`media` holds each image's first position and the digest of its content."""
         self._packed = b""
         self._media: dict[int, list[tuple[int, bytes]]] = {}
@@ -49,13 +60,19 @@ class PrefixKeys:
             self._media.setdefault(offset // _SEGMENT_TOKENS, []).append((offset, mark))
         self.chain = [blake3(b"baton prefix 2\0" + salt.encode()).digest(KEY_BYTES)]
         """`chain[i]` is the key of the first `i` chunks."""
-        self.extend(packed)
+        if known is None:
+            self.extend(packed)
+        else:
+            self._begin_with(known, packed)
 
     @classmethod
-    def of_request(cls, request: GenerateRequest) -> "PrefixKeys":
+    def of_request(
+        cls, request: GenerateRequest, known: KnownSegments | None = None
+    ) -> "PrefixKeys":
         """Over the packed prompt and the tokens produced so far."""
         packed = request.packed_token_ids + pack_tokens(request.output_token_ids)
-        return cls(packed, request.cache_salt, ((m.offset, m.digest) for m in request.media))
+        media = ((each.offset, each.digest) for each in request.media)
+        return cls(packed, request.cache_salt, media, known)
 
     def __len__(self) -> int:
         return len(self._packed) // _TOKEN_BYTES
@@ -79,6 +96,20 @@ class PrefixKeys:
             raise IndexError(f"no key for {num_tokens} of {len(self)} tokens")
         chunk, rest = divmod(num_tokens, CHUNK_TOKENS)
         return self._hash(num_tokens) if rest else self.chain[chunk]
+
+    def _begin_with(self, known: KnownSegments, packed: bytes) -> None:
+        self._packed, chain = packed, self.chain
+        for end in range(_SEGMENT_TOKENS, len(self) + 1, _SEGMENT_TOKENS):
+            if (last := self._hash(end)) not in known:
+                break
+            known.move_to_end(last)
+            chain += known[last]
+        first_new = len(chain)
+        self.extend(b"")
+        for end in range(first_new + _SEGMENT_CHUNKS, len(chain) + 1, _SEGMENT_CHUNKS):
+            known[chain[end - 1]] = chain[end - _SEGMENT_CHUNKS : end]
+        while len(known) > _MAX_KNOWN_SEGMENTS:
+            known.popitem(last=False)
 
     def _hash(self, num_tokens: int) -> bytes:
         """Of the key at the segment's start, and the tokens since."""

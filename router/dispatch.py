@@ -12,7 +12,7 @@ from functools import partial
 from itertools import islice
 
 from cluster_api.config import Config
-from cluster_api.keys import PrefixKeys
+from cluster_api.keys import KnownSegments, PrefixKeys
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import Command, Keep, Report
 from router import admission
@@ -50,6 +50,7 @@ class Dispatcher:
         self.survey = Survey(self._config, fleet)
         self._queue, self._shared = FairQueue(self._config.tenant_weights), SharedPrefills()
         self._patience = admission.Patience(self._config)
+        self._segments = KnownSegments()
         self._entries: dict[Ticket, Entry] = {}
         self._unplaced: set[Entry] = set()
         self._num_unplaced_tokens = 0
@@ -80,7 +81,8 @@ class Dispatcher:
         expected = round(self._mean_output_tokens)
         if request.sampling.HasField("max_tokens"):
             expected = min(expected, request.sampling.max_tokens - len(request.output_token_ids))
-        entry = Entry(ticket, keys or PrefixKeys.of_request(request), now, max(1, expected))
+        keys = keys or PrefixKeys.of_request(request, self._segments)
+        entry = Entry(ticket, keys, now, max(1, expected))
         self._entries[ticket] = entry
         need, plan = self.survey.assess(entry, len(self._queue), is_new=True)
         if plan is None:

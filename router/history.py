@@ -1,7 +1,7 @@
 """The prompts that this router saw lately, and the points at which they part."""
 
 from bisect import bisect_left
-from itertools import islice
+from itertools import islice, repeat
 from typing import NamedTuple
 
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
@@ -39,7 +39,7 @@ class PromptHistory:
                 self._branches = dict.fromkeys(islice(self._branches, _MAX_BRANCHES // 2, None))
         if len(self._new) > _GENERATION_CHUNKS:
             self._new, self._old = {}, self._new
-        self._new.update(dict.fromkeys(chain, end_key))
+        self._new.update(zip(chain, repeat(end_key)))
         return seen
 
     def branches(self, keys: PrefixKeys, num_cached_tokens: int) -> list[int]:

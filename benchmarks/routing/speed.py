@@ -44,8 +44,13 @@ def fill(index: SnapshotIndex, holders: list[str], count: int) -> None:
         index.update(holder, (), infos)
 
 
-def time_placement(num_tokens: int, num_workers: int, num_requests: int) -> dict[str, float]:
-    """From tokens to a booked plan. Every worker holds a shared first fifth; one holds the rest."""
+def time_placement(
+    num_tokens: int, num_workers: int, num_requests: int, is_new: bool = False
+) -> dict[str, float]:
+    """From tokens to a booked plan. Every worker holds a shared first fifth; one holds the rest.
+
+    A new prompt shares nothing, and is hashed in full.
+    """
     fleet, hardware, shared = Fleet(), Hardware(), draw(num_tokens // 5)
     dispatcher, prefix = Dispatcher(Config(), fleet), snapshot_of(shared)
     for number in range(num_workers):
@@ -60,16 +65,23 @@ def time_placement(num_tokens: int, num_workers: int, num_requests: int) -> dict
     for number, history in enumerate(histories):
         fleet.on_report(decoders[number % len(decoders)], Report(stored=[snapshot_of(history)]))
     seconds, plans = [], []
-    for number in range(num_requests):
+    for number in range(NUM_SESSIONS + num_requests):
         prompt = histories[number % NUM_SESSIONS] + draw(NUM_TURN_TOKENS)
+        prompt = draw(num_tokens) if is_new else prompt
         ticket = Ticket(GenerateRequest(packed_token_ids=prompt), plans.append, print)
         started = time.thread_time()
         dispatcher.submit(ticket)
         seconds.append(time.thread_time() - started)
         dispatcher.finish(ticket)
-    assert [plan.num_cached_tokens for plan in plans] == [len(histories[0]) // 4] * num_requests
-    p50, p99 = np.percentile(seconds, [50, 99]) * 1000
-    return {"tokens": num_tokens, "workers": num_workers, "p50_ms": p50, "p99_ms": p99}
+    assert {plan.num_cached_tokens for plan in plans} == {0 if is_new else len(histories[0]) // 4}
+    p50, p99 = np.percentile(seconds[NUM_SESSIONS:], [50, 99]) * 1000
+    return {
+        "tokens": num_tokens,
+        "workers": num_workers,
+        "new": is_new,
+        "p50_ms": p50,
+        "p99_ms": p99,
+    }
 
 
 def measure_index() -> dict[str, float]:
@@ -81,6 +93,7 @@ def measure_index() -> dict[str, float]:
 
 def main() -> None:
     results = [measure_index(), time_placement(100_000, 256, 1000)]
+    results.append(time_placement(100_000, 256, 500, is_new=True))
     for size in ((10_000, 256), (1_000_000, 256), (100_000, 26), (100_000, 2560)):
         results.append(time_placement(*size, num_requests=100))
     for result in results:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster_api.keys import PrefixKeys, count_shared_tokens, pack_tokens
+from cluster_api.keys import KnownSegments, PrefixKeys, count_shared_tokens, pack_tokens
 
 TOKENS = list(range(200))
 
@@ -33,3 +33,14 @@ def test_an_image_changes_the_keys_from_its_first_token_on(offset):
 def test_chains_agree_up_to_the_chunk_that_differs(position):
     other = [*TOKENS[:position], 999, *TOKENS[position + 1 :]]
     assert count_shared_tokens(keys_of(TOKENS).chain, keys_of(other).chain) == position // 64 * 64
+
+
+def test_known_segments_give_the_same_keys_and_stay_few(monkeypatch):
+    monkeypatch.setattr("cluster_api.keys._MAX_KNOWN_SEGMENTS", 8)
+    known, tokens = KnownSegments(), list(range(4000))
+    prompts = [tokens[:n] for n in (1, 959, 960, 961, 4000, 1920)] + [[*tokens[:1000], *tokens]]
+    for salt, media in (("", ()), ("s", ()), ("s", [(970, "cat")]), ("s", [(970, "dog")])):
+        for packed in map(pack_tokens, prompts * 2):
+            remembered = PrefixKeys(packed, salt, media, known)
+            assert remembered.chain == PrefixKeys(packed, salt, media).chain
+    assert len(known) == 8
