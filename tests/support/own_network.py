@@ -27,7 +27,8 @@ def in_own_network(test):
         if subprocess.run([*unshare, "true"], capture_output=True).returncode:
             give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
             give_up("this user may not make a network namespace")
-        name = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
+        # pytest-xdist adds "@" and the test's group.
+        name = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0].partition("@")[0]
         options = [
             "-q",
             "--tb=short",
@@ -47,4 +48,4 @@ def in_own_network(test):
             pytest.skip(inner.stdout)
         assert inner.returncode == 0, inner.stdout
 
-    return pytest.mark.engine(run)
+    return pytest.mark.timeout(600)(pytest.mark.engine(run))
