@@ -6,6 +6,7 @@ steps itself, so it reaches the scheduler directly.
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Sequence
 
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _REQUIRED_FLAGS = ("--enable-prefix-caching", "--scheduling-policy=priority")
 _LEAVING_POLL_SECONDS = 0.005
+_DEAD_RANK_SECONDS = 10.0
 
 
 def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]) -> VllmConfig:
@@ -121,3 +123,7 @@ class Engine:
 
     def _on_rank_death(self) -> None:
         self._has_dead_rank = True
+        # Under vLLM's Ray executor, a step in flight goes on waiting for that rank.
+        deadline = threading.Timer(_DEAD_RANK_SECONDS, os._exit, [1])
+        deadline.daemon = True
+        deadline.start()

@@ -48,16 +48,16 @@ class Group(threading.Thread):
     def run(self) -> None:
         try:
             with suppress(_StoppedError), ExitStack() as cleanup:
-                actors = self._place(cleanup)
+                placement, actors = self._place(cleanup)
                 self._launch(actors)
-                self.exit_reason = f"{self._watch(actors)} (log: {self._log})"
+                self.exit_reason = f"{self._watch(placement, actors)} (log: {self._log})"
         except ray.exceptions.RayError as error:
             lines = str(error).strip().splitlines()
             self.exit_reason = f"{self.name} lost its actor: {lines[-1] if lines else 'no reason'}"
         finally:
             self.addresses = []
 
-    def _place(self, cleanup: ExitStack) -> list[Any]:
+    def _place(self, cleanup: ExitStack) -> tuple[Any, list[Any]]:
         bundles, spans = self.reservation.bundles, self.reservation.uses_ray_executor
         placement = ray.util.placement_group(bundles, "PACK", name=self._placement_name)
         cleanup.callback(ray.util.remove_placement_group, placement)
@@ -79,7 +79,7 @@ class Group(threading.Thread):
             for own in self.reservation.engines
         ]
         cleanup.callback(_stop_actors, actors)
-        return actors
+        return placement, actors
 
     def _launch(self, actors: list[Any]) -> None:
         seats: list[Seat] = self._get([actor.find_seat.remote() for actor in actors])
@@ -108,7 +108,7 @@ class Group(threading.Thread):
         self._get(calls)
         self.addresses = [join_address(seat.host, seat.port) for seat in seats]
 
-    def _watch(self, actors: list[Any]) -> str:
+    def _watch(self, placement: Any, actors: list[Any]) -> str:
         has_signalled = False
         while not self.stopping.wait(_POLL_SECONDS):
             if self.draining.is_set() and not has_signalled:
@@ -120,6 +120,9 @@ class Group(threading.Thread):
             reasons = [one.exit_reason for one in news if one.exit_reason]
             if len(reasons) >= (len(actors) if has_signalled else 1):
                 return reasons[0]
+            # Ray would try for ever to mend the group, and place no other meanwhile.
+            if ray.util.placement_group_table(placement)["state"] == "RESCHEDULING":
+                return f"{self.name} lost a node"
         raise _StoppedError
 
     def _get(self, calls: list[Any]) -> list[Any]:

@@ -3,7 +3,7 @@ import json
 import psutil
 
 from tests.support.answers import assert_same, complete, prompt_of
-from tests.support.cluster import Cluster, wait_for
+from tests.support.cluster import START_SECONDS, Cluster, wait_for
 from tests.support.own_network import in_own_network
 from tests.support.ray_cluster import RayCluster
 
@@ -25,7 +25,7 @@ def decoders_on(ray, node, cluster):
 
 
 def wait_to_hear(cluster, news):
-    wait_for(lambda: news in cluster.launcher.log.read_text(), what=news)
+    wait_for(lambda: news in cluster.launcher.log.read_text(), 120, news)
 
 
 def stream(cluster, prompt, num_tokens):
@@ -69,11 +69,15 @@ def test_two_nodes_serve_and_keep_serving_when_one_is_killed(tmp_path):
             assert cluster.metric("baton_failovers_total") >= 1
 
             third = ray.add_node(2, gpus=2, decode=2)
-            wait_for(lambda: not cluster.workers("prefill"), 90, "the end of the spanning worker")
+            wait_to_hear(cluster, "Restarting after an exit: prefill-0")
             whole = complete(cluster, prompt_of(40, len(streams) - 1), max_tokens=NUM_TOKENS)
             assert tokens == whole.tokens
             assert_same(complete(cluster, prompt), expected)
-            wait_for(lambda: len(decoders_on(ray, third, cluster)) == 2, 150, "two more workers")
+            wait_for(
+                lambda: len(decoders_on(ray, third, cluster)) == 2,
+                START_SECONDS,
+                "two more workers",
+            )
             names = {worker["id"][:-9] for worker in decoders_on(ray, third, cluster)}
             assert names == {doomed["id"][:-9], "decode-2"}
             pids = [worker["pid"] for worker in cluster.workers()]
