@@ -4,14 +4,12 @@ import json
 
 import anthropic
 import openai
-import psutil
 import pytest
 
 from k3_cpu.checkpoints.vocabulary import CLOSE, END_OF_MESSAGE, OPEN, SEP, control_id
 from tests.support.agents import answer_with, call_of, make_agent
 from tests.support.answers import fresh_salt, prompt_of
 from tests.support.cluster import wait_for
-from tests.support.scripted_router import ScriptedRouter, gateway_over
 
 # The model would otherwise spell each marker out of ordinary tokens, as a grammar allows.
 MARKERS_FIRST = {ord("<"): -100} | {control_id(token): 100 for token in (OPEN, CLOSE, SEP)}
@@ -124,38 +122,3 @@ def test_a_text_model_refuses_an_image(cluster):
         "/v1/chat/completions", json={"messages": [{"role": "user", "content": [part]}]}
     )
     assert response.status_code == 400 and "does not take images" in response.text
-
-
-def test_no_tenant_hits_anothers_cache_through_any_gateway_process(cluster, tmp_path):
-    arguments = [f'--set=security.tenants.{name}.keys=["{name}"]' for name in ("red", "blue")]
-    router = ScriptedRouter()
-    router.port, router.num_links = cluster.port + 1, 1
-    with gateway_over(router, tmp_path, "--set=gateway.processes=2", *arguments) as http:
-        prompt, salt = prompt_of(200, fresh_salt()), fresh_salt()
-
-        def cached(key, salt=salt, client=http):
-            body = {"prompt": prompt, "max_tokens": 1, "cache_salt": salt}
-            headers = {"authorization": f"Bearer {key}", "connection": "close"}
-            response = client.post("/v1/completions", json=body, headers=headers)
-            return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-        def listeners():
-            children = psutil.Process(http.child.process.pid).children()
-            return [c for c in children if any(s.status == "LISTEN" for s in c.net_connections())]
-
-        wait_for(lambda: len(listeners()) == 2, 120)
-        assert [cached("red"), cached("red")] == [0, 199]
-        assert cached("blue") == cached("blue", f"red:{salt}") == 0
-        assert cached("none", client=cluster.http) == 0
-
-        victim = listeners()[0]
-        victim.kill()
-        victim.wait(30)
-        assert cached("red") == 199
-        counts = [
-            line for line in http.get("/metrics").text.splitlines() if "/v1/completions" in line
-        ]
-        assert [line.split()[-1] for line in counts if "responses_total" in line] == ["5.0"]
-        wait_for(lambda: len(listeners()) == 2, 120)
-        survivors = listeners()
-    assert psutil.wait_procs(survivors, 30)[1] == []

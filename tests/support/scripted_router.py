@@ -115,9 +115,9 @@ class ScriptedRouter(router_pb2_grpc.RouterServicer):
 @contextmanager
 def gateway_over(router, folder, *arguments, **client_options):
     """Yields a client, with the gateway's process as its `child`."""
-    port, scheme = free_port(), "https" if "verify" in client_options else "http"
+    port = free_port()
     own = "gateway", f"--port={port}", f"--router={HOST}:{router.port}"
-    url = f"{scheme}://{HOST}:{port}"
+    url = f"http://{HOST}:{port}"
     with (
         component(folder, "gateway", *own, *arguments) as child,
         httpx.Client(base_url=url, timeout=120, trust_env=False, **client_options) as client,
