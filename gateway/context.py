@@ -27,6 +27,8 @@ class RequestContext:
     route: "Route.ValueType" = ROUTE_AUTO
     ignored: set[str] = field(default_factory=set)
     """What the client sent that has no effect. It is told in a header."""
+    num_choices: int = 1
+    """Of a chat. Each carries its own copy of the images."""
     num_inline_tools: int = 0
     """The last of the request's tools, which only its system messages declare."""
     response_format: dict[str, Any] | None = None
@@ -36,7 +38,6 @@ class RequestContext:
     """Whether a grammar writes K3's markers. It may spell them out of ordinary tokens."""
 
     engine_ids: list[str] = field(default_factory=list)
-    image_bytes: int = 0
     placement: Placement | None = None
     reuse: Reuse | None = None
     has_answered: bool = False

@@ -43,11 +43,10 @@ class RouterClient:
         context = CURRENT.get()
         context.engine_ids.append(request.request_id)
         message = to_generate_request(request, context)
-        if message.media:
-            context.image_bytes += sum(map(len, message.engine_request))
-            if context.image_bytes > (most := self._max_image_bytes):
-                problem = f"the images decode to over {most} bytes (gateway.limits.image_bytes)"
-                raise ApiError(413, problem)
+        most = self._max_image_bytes
+        if message.media and context.num_choices * sum(map(len, message.engine_request)) > most:
+            problem = f"the images decode to over {most} bytes (gateway.limits.image_bytes)"
+            raise ApiError(413, problem)
         self._streams[request.request_id] = _Stream(context, len(request.prompt_token_ids))
         self.relay.submit(message)
 

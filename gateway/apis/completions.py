@@ -37,7 +37,8 @@ class Completion(Call):
 class Chat(Call):
     def read(self, body: Body) -> Any:
         request = self.read_chat(ChatCompletionRequest, {"request_id": self.request_id, **body})
-        self.check_count("n", request.n or 1, "choices")
+        self.context.num_choices = request.n or 1
+        self.check_count("n", self.context.num_choices, "choices")
         _check_output_schemas(request)
         return request
 

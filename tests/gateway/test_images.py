@@ -119,7 +119,7 @@ def test_a_broken_image_or_too_many_are_refused(http, router):
 def test_a_small_file_of_many_pixels_is_refused_before_it_reaches_the_link(http, router):
     response = ask(http, data_url("red", (280, 280)))
     assert response.status_code == 413 and "limits.image_bytes" in response.text
-    assert router.requests == []
     content = [{"type": "image_url", "image_url": {"url": data_url("red")}}]
     response = http.post(CHAT, json={"messages": [{"role": "user", "content": content}], "n": 8})
     assert response.status_code == 413
+    assert ask(http, data_url("red")).is_success and len(router.requests) == 1
