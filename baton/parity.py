@@ -97,7 +97,6 @@ def check_length(
     model: str,
     length: int,
     can_split: bool,
-    keeps_answers: bool,
     tolerance: float,
     num_tokens: int,
 ) -> list[Comparison]:
@@ -130,7 +129,7 @@ def check_length(
 
     longer = prompt + first.token_ids + generator.choices(range(32, 127), k=20)
     turn = run(longer, "disaggregated", salt)
-    num_reusable = length - 1 + num_tokens * keeps_answers
-    fault = "" if turn.num_cached_tokens >= num_reusable else "was computed again"
+    # Not the answer too: a router may compute that again rather than wait for a busy worker.
+    fault = "" if turn.num_cached_tokens >= length - 1 else "was computed again"
     results.append(compare("next turn", longer, run(longer, "local"), turn, fault))
     return results

@@ -61,14 +61,10 @@ def verify(
     room = min(worker["max_tokens"] for worker in workers) - 4 * _NUM_ANSWER_TOKENS
     lengths = lengths_around_block_edges({worker["block_size"] for worker in workers}, room)
     can_split = any(worker["role"] == "prefill" for worker in workers)
-    # A speculated answer's state is computed later, in idle time.
-    keeps_answers = not any(worker["traits"].get("draft_tokens") for worker in workers)
     model = client.model()["id"]
     with ThreadPoolExecutor(concurrency) as threads:
         groups = threads.map(
-            lambda n: check_length(
-                client, model, n, can_split, keeps_answers, tolerance, _NUM_ANSWER_TOKENS
-            ),
+            lambda n: check_length(client, model, n, can_split, tolerance, _NUM_ANSWER_TOKENS),
             lengths,
         )
         results = [result for group in groups for result in group]
