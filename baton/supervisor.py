@@ -51,7 +51,9 @@ class Child:
                     start_new_session=True,  # its ranks share its group; Ctrl-C reaches only us
                     preexec_fn=die_with_parent,
                 )
-        self.log.with_suffix(".pid").write_text(str(self.process.pid))
+        draft = self.log.with_suffix(".new")  # so that no reader finds the file empty
+        draft.write_text(str(self.process.pid))
+        draft.replace(self.log.with_suffix(".pid"))
         self._started_at = time.monotonic()
 
     @property

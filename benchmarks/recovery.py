@@ -54,7 +54,7 @@ def measure(
     if number == signal.SIGSTOP:
         os.kill(pid, signal.SIGCONT)
     elif number:
-        cluster.wait_until(lambda: cluster.pid(target) not in (0, pid), "a restart")
+        cluster.wait_until(lambda: cluster.pid(target) != pid, "a restart")
     cluster.wait_until(cluster.is_whole, "its recovery")
     times += [at for at in stream.times if at > times[0]]
     return stream, max(b - a for a, b in itertools.pairwise(times))

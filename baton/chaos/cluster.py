@@ -41,7 +41,7 @@ class OwnCluster:
         stop_all([self._launcher], grace_seconds=15)
 
     def pid(self, name: str) -> int:
-        return int((self.folder / f"{name}.pid").read_text() or 0)
+        return int((self.folder / f"{name}.pid").read_text())
 
     def memory_bytes(self, name: str) -> int:
         return int(psutil.Process(self.pid(name)).memory_info().rss)

@@ -66,7 +66,5 @@ def inflict(cluster: OwnCluster, fault: Fault) -> None:
             os.killpg(pid, signal.SIGCONT)
     else:
         os.kill(pid, signal.SIGKILL if fault.kind == "kill" else signal.SIGTERM)
-        cluster.wait_until(
-            lambda: cluster.pid(fault.target) not in (0, pid), str(fault), _RECOVERY_SECONDS
-        )
+        cluster.wait_until(lambda: cluster.pid(fault.target) != pid, str(fault), _RECOVERY_SECONDS)
     cluster.wait_until(cluster.is_whole, str(fault), _RECOVERY_SECONDS)

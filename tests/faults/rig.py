@@ -49,7 +49,7 @@ class Rig(Cluster):
         """Of a process's name, or a worker's id."""
         file = self.folder / f"{name}.pid"
         file = file if file.exists() else self.folder / f"{name.rpartition('-')[0]}.pid"
-        return int(file.read_text() or 0)
+        return int(file.read_text())
 
     def strike(self, name, number=signal.SIGKILL):
         os.kill(self.pid(name), number)
