@@ -11,7 +11,7 @@ import uvicorn
 import uvloop
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
-from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
 
@@ -38,7 +38,13 @@ class StepClient(RouterClient):
         return await self._steps.get()
 
     def _on_outputs(self, outputs):
-        converted = [to_engine_output(output, 2) for output in outputs if output.token_ids]
+        converted = [
+            EngineCoreOutput(item[0], [item[1]])
+            if isinstance(item, tuple)
+            else to_engine_output(item, 2)
+            for item in outputs
+            if isinstance(item, tuple) or item.token_ids
+        ]
         self._steps.put_nowait(EngineCoreOutputs(outputs=converted))
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import PullResult
+from cluster_api.tokens import is_bare
 from engine_host import metrics
 from engine_host.engine import Engine
 from engine_host.requests import Prepared
@@ -72,6 +73,12 @@ class Attempts:
     def deliver(self, output: pb.Output) -> None:
         attempt = self._attempts.get(output.request_id)
         if attempt is None:
+            return
+        if attempt.has_answered and not attempt.is_prefill and is_bare(output):
+            # A report covers one step, so no earlier output of this attempt is in it.
+            tokens = attempt.session.report.tokens
+            tokens.request_ids.append(output.request_id)
+            tokens.token_ids.append(output.token_ids[0])
             return
         if not attempt.has_answered and output.finish != pb.FINISH_SUSPENDED:
             attempt.has_answered = True

@@ -9,6 +9,7 @@ from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest
 from cluster_api.config import Config
 from cluster_api.errors import error_output
 from cluster_api.proto import generation_pb2 as pb
+from cluster_api.tokens import Token
 from gateway.context import CURRENT, RequestContext
 from gateway.convert import to_engine_output, to_generate_request
 from gateway.errors import ApiError
@@ -74,8 +75,11 @@ class RouterClient:
     def shutdown(self, timeout: float | None = None) -> None:
         self.relay.close()
 
-    def _on_outputs(self, outputs: Sequence[pb.Output]) -> None:
+    def _on_outputs(self, outputs: Sequence[pb.Output | Token]) -> None:
         for output in outputs:
+            if isinstance(output, tuple):
+                self._pacer.put_token(*output)
+                continue
             request_id = output.request_id
             if (stream := self._streams.get(request_id)) is None:
                 continue

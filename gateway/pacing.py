@@ -29,6 +29,12 @@ class Pacer:
         if is_urgent or self._timer is None:
             self._wakeup.set()
 
+    def put_token(self, request_id: str, token_id: int) -> None:
+        if waiting := self._waiting.get(request_id):
+            waiting.token_ids.append(token_id)
+        else:
+            self.put(request_id, Output(request_id=request_id, token_ids=(token_id,)), False)
+
     async def take(self) -> list[Output]:
         if self._pause:
             # Counted from when the last batch has been written. From its start, a batch that took

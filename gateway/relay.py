@@ -18,6 +18,7 @@ from cluster_api.outbox import Outbox
 from cluster_api.proto import router_pb2
 from cluster_api.proto.generation_pb2 import Error, GenerateRequest, Output
 from cluster_api.proto.router_pb2_grpc import RouterStub
+from cluster_api.tokens import Token, read_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class _Open:
 
 
 class Relay:
-    def __init__(self, config: Config, deliver: Callable[[Sequence[Output]], None]) -> None:
+    def __init__(self, config: Config, deliver: Callable[[Sequence[Output | Token]], None]) -> None:
         """`deliver` gets each request's outputs until one has a finish, or it is cancelled."""
         addresses = config.gateway.routers or [join_address(config.host, config.router_port)]
         self._stubs = [RouterStub(open_channel(config, address)) for address in addresses]
@@ -106,13 +107,19 @@ class Relay:
                     entry.request.timeout_seconds = max(entry.deadline - time.monotonic(), 1e-3)
                 outbox.put(entry.request)
             async for batch in batches:
-                self._deliver([output for output in batch.outputs if self._note(output)])
+                tokens = filter(self._note_token, read_tokens(batch.tokens))
+                self._deliver([*tokens, *filter(self._note, batch.outputs)])
         finally:
             call.cancel()
             outbox.close()
 
-    def _note(self, output: Output) -> bool:
+    def _note_token(self, token: Token) -> bool:
         """Whether anyone still wants it."""
+        if entry := self._open.get(token[0]):
+            entry.request.output_token_ids.append(token[1])
+        return entry is not None
+
+    def _note(self, output: Output) -> bool:
         entry = self._open.get(output.request_id)
         if entry is None:
             return False

@@ -10,6 +10,7 @@ from cluster_api.proto.generation_pb2 import Output
 from cluster_api.proto.router_pb2 import WorkerStatus
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import Command, Hello, Load, PullResult, Report
+from cluster_api.tokens import read_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ class Listener(Protocol):
     """Whoever started an attempt or took a lease."""
 
     def on_output(self, output: Output) -> None: ...
+    def on_token(self, attempt_id: str, token_id: int) -> None: ...
     def on_offer(self, offer: Offer) -> None: ...
     def on_pull(self, result: PullResult) -> None: ...
     def on_worker_draining(self, worker: "Worker") -> None: ...
@@ -138,6 +140,9 @@ class Fleet:
         for result in report.pulls:
             if listener := worker.attempts.get(result.attempt_id):
                 listener.on_pull(result)
+        for attempt_id, token_id in read_tokens(report.tokens):
+            if listener := worker.attempts.get(attempt_id):
+                listener.on_token(attempt_id, token_id)
         for output in report.outputs:
             if listener := worker.attempts.get(output.request_id):
                 listener.on_output(output)

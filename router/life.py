@@ -20,6 +20,7 @@ from cluster_api.errors import error_output
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import Command, PullResult
+from cluster_api.tokens import Token, as_output
 from router.budget import RetryBudget
 from router.claims import Claims
 from router.dispatch import Dispatcher, Ticket
@@ -52,7 +53,7 @@ class RequestLife:
         request: pb.GenerateRequest,
         fleet: Fleet,
         dispatcher: Dispatcher,
-        emit: Callable[[pb.Output], None],
+        emit: Callable[[pb.Output | Token], None],
         observer: LifeObserver = _NOBODY,
         config: HealthConfig = _DEFAULTS,
         clock: Clock | None = None,
@@ -70,6 +71,8 @@ class RequestLife:
         self._computing_since = 0.0
         self._request_id, self._suspended_id = request.request_id, ""
         self._steady_id: str | None = None
+        """The attempt whose tokens need only be noted and passed on."""
+        self._append_token = request.output_token_ids.append
         self.has_ended = False
 
     def start(self) -> None:
@@ -124,12 +127,18 @@ class RequestLife:
             if was_prefilling:
                 self._on_prefill_over()
 
+    def on_token(self, attempt_id: str, token_id: int) -> None:
+        if attempt_id == self._steady_id:
+            self._append_token(token_id)
+            self._emit((self._request_id, token_id))
+        else:
+            self.on_output(as_output((attempt_id, token_id)))
+
     def on_output(self, output: pb.Output) -> None:
         if output.request_id != self._claims.decode_id:
             self._on_prefill_output(output)
             return
         if self._steady_id == self._claims.decode_id and not output.finish:
-            # Nearly every output comes this way, and nothing below concerns it.
             self._request.output_token_ids.extend(output.token_ids)
             output.request_id = self._request_id
             self._emit(output)

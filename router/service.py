@@ -14,6 +14,7 @@ from cluster_api.outbox import Outbox
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto import router_pb2
 from cluster_api.proto.activity_pb2 import Activity, GetActivityRequest
+from cluster_api.tokens import Token, as_output, pack_outputs
 from router.admin import AdminCalls
 from router.dispatch import Dispatcher
 from router.fleet import Fleet
@@ -53,11 +54,11 @@ class RouterService(AdminCalls):
             message = f"{', '.join(sorted(refused))}: only a gateway may set this"
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
         request.request_id = request.request_id or secrets.token_hex(8)
-        outbox = Outbox[pb.Output]()
+        outbox = Outbox[pb.Output | Token]()
         life = self._begin(request, self._public, outbox.put)
         try:
             async for outputs in outbox.batches():
-                for output in outputs:
+                for output in map(as_output, outputs):
                     if output.finish == pb.FINISH_ERROR:
                         await context.abort(_STATUS_CODES[output.error.code], output.error.message)
                     yield output
@@ -94,7 +95,7 @@ class RouterService(AdminCalls):
     async def Relay(
         self, request_iterator: AsyncIterator[router_pb2.RelayRequests], context: Any
     ) -> AsyncIterator[router_pb2.RelayOutputs]:
-        outbox: Outbox[pb.Output] = Outbox()
+        outbox = Outbox[pb.Output | Token]()
         lives: Lives = {}
 
         async def read() -> None:
@@ -110,14 +111,14 @@ class RouterService(AdminCalls):
         try:
             yield router_pb2.RelayOutputs()  # tells the gateway that the stream is up
             async for outputs in outbox.batches():
-                yield router_pb2.RelayOutputs(outputs=outputs)
+                yield pack_outputs(outputs)
         finally:
             reader.cancel()
             for life in list(lives.values()):
                 life.cancel()
 
     def _begin(
-        self, request: pb.GenerateRequest, lives: Lives, send: Callable[[pb.Output], None]
+        self, request: pb.GenerateRequest, lives: Lives, send: Callable[[pb.Output | Token], None]
     ) -> RequestLife | None:
         if problem := _normalise(request) or (
             request.request_id in lives and "request_id is in use"
@@ -126,9 +127,9 @@ class RouterService(AdminCalls):
             return None
         meter = self._monitor.meter(request)
 
-        def emit(output: pb.Output) -> None:
+        def emit(output: pb.Output | Token) -> None:
             meter.observe(output)
-            if output.finish:
+            if not isinstance(output, tuple) and output.finish:
                 del lives[request.request_id]
             send(output)
 

@@ -47,6 +47,10 @@ class StandIn(WorkerServicer):
             report = Report(step=step, load=Load(num_running=len(left)))
             for name in list(left):
                 left[name] -= 1
+                if 0 < left[name] < NUM_OUTPUT_TOKENS - 1:
+                    report.tokens.request_ids.append(name)
+                    report.tokens.token_ids.append(1000)
+                    continue
                 finish = pb.FINISH_NONE if left[name] else pb.FINISH_LENGTH
                 report.outputs.add(request_id=name, token_ids=[1000], finish=finish)
                 if finish:
@@ -64,7 +68,9 @@ async def relay(port: int, router: psutil.Process, num_streams: int) -> dict[str
         ]
         await call.write(RelayRequests(requests=requests))
         while num_ended < num_streams:
-            for output in (await call.read()).outputs:
+            batch = await call.read()
+            num_tokens += len(batch.tokens.token_ids)
+            for output in batch.outputs:
                 num_tokens += len(output.token_ids)
                 num_ended += bool(output.finish)
         seconds = sum(router.cpu_times()[:2]) - before

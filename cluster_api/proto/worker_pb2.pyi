@@ -235,6 +235,7 @@ class Report(_message.Message):
     OFFERS_FIELD_NUMBER: _builtins.int
     PULLS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
@@ -272,6 +273,10 @@ class Report(_message.Message):
         """`request_id` is the attempt's id, and `reuse` counts this worker alone."""
 
     @_builtins.property
+    def tokens(self) -> _generation_pb2.Tokens:
+        """Apply these before `outputs`."""
+
+    @_builtins.property
     def load(self) -> Global___Load: ...
     @_builtins.property
     def step(self) -> Global___Step: ...
@@ -296,6 +301,7 @@ class Report(_message.Message):
         offers: _abc.Iterable[_snapshot_pb2.Offer] | None = ...,
         pulls: _abc.Iterable[Global___PullResult] | None = ...,
         outputs: _abc.Iterable[_generation_pb2.Output] | None = ...,
+        tokens: _generation_pb2.Tokens | None = ...,
         load: Global___Load | None = ...,
         sequence: _builtins.int = ...,
         step: Global___Step | None = ...,
@@ -307,9 +313,9 @@ class Report(_message.Message):
         fault: _builtins.str = ...,
         is_busy: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "hello", b"hello", "load", b"load", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "hello", b"hello", "load", b"load", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "sequence", b"sequence", "step", b"step", "stored", b"stored", "unpooled", b"unpooled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "sequence", b"sequence", "step", b"step", "stored", b"stored", "tokens", b"tokens", "unpooled", b"unpooled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

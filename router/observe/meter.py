@@ -7,6 +7,7 @@ from cluster_api.logs import log_request
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.activity_pb2 import RequestRecord
 from cluster_api.proto.worker_pb2 import PullResult
+from cluster_api.tokens import Token
 from cluster_api.tracing import Span
 from router.observe import metrics
 from router.observer import LifeObserver, MoveReason
@@ -36,8 +37,14 @@ class RequestMeter(LifeObserver):
         totals["arrived"] += 1
         metrics.RUNNING.inc()
 
-    def observe(self, output: pb.Output) -> None:
+    def observe(self, output: pb.Output | Token) -> None:
         """Every output to the client. This runs for each token: keep the first branch short."""
+        if isinstance(output, tuple):
+            now = time.monotonic()
+            metrics.INTER_TOKEN.add(now - self._last_token_at)
+            self._last_token_at = now
+            self.num_output_tokens += 1
+            return
         if count := len(output.token_ids):
             now = time.monotonic()
             if self.num_output_tokens:

@@ -10,6 +10,7 @@ from cluster_api.config import Config
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.router_pb2 import RelayOutputs
 from cluster_api.proto.router_pb2_grpc import RouterServicer, add_RouterServicer_to_server
+from cluster_api.tokens import as_output, pack_outputs
 from gateway.relay import Relay
 from tests.support.cluster import HOST, free_port
 
@@ -29,7 +30,8 @@ class FlakyRouter(RouterServicer):
             output = pb.Output(request_id=request.request_id, token_ids=[token])
             output.reuse.num_cached_tokens = start
             output.finish = pb.FINISH_LENGTH if token == 9 else pb.FINISH_NONE
-            yield RelayOutputs(outputs=[output])
+            is_plain = token > start and not output.finish
+            yield pack_outputs([(request.request_id, token) if is_plain else output])
 
 
 async def relay_through(router, failover_seconds=60, **fields):
@@ -42,7 +44,7 @@ async def relay_through(router, failover_seconds=60, **fields):
             add_RouterServicer_to_server(router, server)
             await server.start()
             stack.push_async_callback(server.stop, 0)
-        relay = Relay(config, outputs.extend)
+        relay = Relay(config, lambda items: outputs.extend(map(as_output, items)))
         stack.callback(relay.close)
         relay.submit(pb.GenerateRequest(request_id="r", token_ids=[1], **fields))
         while not (outputs and outputs[-1].finish):

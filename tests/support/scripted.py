@@ -8,6 +8,7 @@ from cluster_api.config.health import HealthConfig
 from cluster_api.keys import pack_tokens
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import Canary, Hello, PullResult, Report
+from cluster_api.tokens import as_output, is_bare
 from router.drain import tend_drains
 from router.fleet import Fleet, Worker
 from router.health import Health
@@ -110,7 +111,7 @@ class ScriptedWorker:
                 if submit.pull.source == pb.Reuse.POOL:
                     self.end_pull(attempt_id, True)
                 continue
-            output = report.outputs.add(request_id=attempt_id)
+            output = pb.Output(request_id=attempt_id)
             if submit.export_lease_id:
                 output.finish = pb.FINISH_LENGTH
                 if submit.export_lease_id in self.leases:
@@ -124,6 +125,11 @@ class ScriptedWorker:
                 output.finish = pb.FINISH_SUSPENDED
             if output.finish:
                 del self.attempts[attempt_id]
+            if is_bare(output) and attempt.num_outputs > len(submit.request.output_token_ids) + 1:
+                report.tokens.request_ids.append(attempt_id)
+                report.tokens.token_ids.extend(output.token_ids)
+            else:
+                report.outputs.append(output)
         self.reports.append(report)
 
     def refuse(self, attempt_id):
@@ -183,6 +189,9 @@ class Client:
     life: RequestLife = None
     outputs: list = field(default_factory=list)
 
+    def receive(self, item):
+        self.outputs.append(as_output(item))
+
     @property
     def tokens(self):
         return [token for output in self.outputs for token in output.token_ids]
@@ -213,7 +222,7 @@ class Stage:
         client = Client(max_tokens)
         request = pb.GenerateRequest(request_id="r", packed_token_ids=pack_tokens([1, 2]), **fields)
         request.sampling.max_tokens = max_tokens
-        parts = request, self.fleet, self.dispatcher, client.outputs.append
+        parts = request, self.fleet, self.dispatcher, client.receive
         client.life = RequestLife(*parts, config=self.config, clock=self.clock)
         client.life.start()
         return client

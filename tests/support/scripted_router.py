@@ -12,6 +12,7 @@ from cluster_api.keys import unpack_tokens
 from cluster_api.outbox import Outbox
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto import router_pb2, router_pb2_grpc
+from cluster_api.tokens import is_bare, pack_outputs
 from k3_cpu.checkpoints.vocabulary import CLOSE, END_OF_MESSAGE, OPEN, SEP, control_id
 from tests.support.cluster import HOST, START_SECONDS, component, free_port, wait_for
 
@@ -88,9 +89,12 @@ class ScriptedRouter(router_pb2_grpc.RouterServicer):
         async def answer(request, script):
             placement = pb.Placement(prefill_worker="p", decode_worker="d")
             outbox.put(pb.Output(request_id=request.request_id, placement=placement))
+            has_tokens = False
             async for output in script(request):
                 output.request_id = request.request_id
-                outbox.put(output)
+                is_token = has_tokens and is_bare(output)
+                outbox.put((output.request_id, *output.token_ids) if is_token else output)
+                has_tokens |= bool(output.token_ids)
 
         async def read():
             async for batch in request_iterator:
@@ -106,7 +110,7 @@ class ScriptedRouter(router_pb2_grpc.RouterServicer):
             yield router_pb2.RelayOutputs()
             self.num_links += 1
             async for outputs in outbox.batches():
-                yield router_pb2.RelayOutputs(outputs=outputs)
+                yield pack_outputs(outputs)
         finally:
             for task in (reader, *tasks.values()):
                 task.cancel()
