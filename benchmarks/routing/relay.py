@@ -1,6 +1,6 @@
 """Tokens that a real `baton router` process relays for each second of its CPU time.
 
-    python -m benchmarks.routing.relay [--streams 64]
+    python -m benchmarks.routing.relay [--workers 4] [--streams 64]
 
 Stand-in workers make one token for each stream every 20 ms, and a stand-in gateway reads them.
 """
@@ -10,6 +10,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -24,7 +25,7 @@ from cluster_api.proto.router_pb2_grpc import RouterStub
 from cluster_api.proto.worker_pb2 import Commands, Hello, Load, Report, Step
 from cluster_api.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 
-HOST, NUM_WORKERS, STEP_SECONDS, NUM_OUTPUT_TOKENS = "127.0.0.1", 4, 0.02, 400
+HOST, STEP_SECONDS, NUM_OUTPUT_TOKENS = "127.0.0.1", 0.02, 900
 
 
 class StandIn(WorkerServicer):
@@ -66,6 +67,7 @@ async def relay(port: int, router: psutil.Process, num_streams: int) -> dict[str
         requests = [
             pb.GenerateRequest(request_id=str(i), token_ids=[i] * 32) for i in range(num_streams)
         ]
+        started = time.monotonic()
         await call.write(RelayRequests(requests=requests))
         while num_ended < num_streams:
             batch = await call.read()
@@ -75,12 +77,15 @@ async def relay(port: int, router: psutil.Process, num_streams: int) -> dict[str
                 num_ended += bool(output.finish)
         seconds = sum(router.cpu_times()[:2]) - before
     assert num_tokens == num_streams * NUM_OUTPUT_TOKENS
-    return {"tokens": num_tokens, "tokens_per_cpu_second": round(num_tokens / seconds)}
+    return {
+        "tokens_per_second": round(num_tokens / (time.monotonic() - started)),
+        "tokens_per_cpu_second": round(num_tokens / seconds),
+    }
 
 
-async def main(num_streams: int) -> None:
+async def main(num_workers: int, num_streams: int) -> None:
     (port, *_), servers, flags = free_ports(HOST, 1), [], []
-    for number in range(NUM_WORKERS):
+    for number in range(num_workers):
         servers.append(server := grpc.aio.server())
         add_WorkerServicer_to_server(StandIn(f"decode-{number}", num_streams), server)
         flags.append(f"--worker={HOST}:{server.add_insecure_port(f'{HOST}:0')}")
@@ -89,15 +94,17 @@ async def main(num_streams: int) -> None:
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as router:
         try:
             async with asyncio.timeout(120):
-                result = await relay(port, psutil.Process(router.pid), NUM_WORKERS * num_streams)
+                result = await relay(port, psutil.Process(router.pid), num_workers * num_streams)
         finally:
             router.terminate()
-    print(json.dumps({"streams_per_worker": num_streams, **result}))
+    print(json.dumps({"workers": num_workers, "streams_per_worker": num_streams, **result}))
     for server in servers:
         await server.stop(None)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=64, help="on each of four workers")
-    uvloop.run(main(parser.parse_args().streams))
+    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--streams", type=int, default=64, help="on each worker")
+    arguments = parser.parse_args()
+    uvloop.run(main(arguments.workers, arguments.streams))
