@@ -13,6 +13,7 @@ import psutil
 
 from baton.simulation.hardware import Hardware
 from cluster_api.config import Config
+from cluster_api.heap import collect_seldom
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
 from cluster_api.proto.generation_pb2 import GenerateRequest
 from cluster_api.proto.worker_pb2 import Load, Report, SnapshotInfo
@@ -20,7 +21,7 @@ from router.dispatch import Dispatcher, Ticket
 from router.fleet import Fleet, Worker
 from router.index import SnapshotIndex
 
-NUM_ENTRIES, NUM_SESSIONS, NUM_TURN_TOKENS = 1_000_000, 32, 650
+NUM_ENTRIES, NUM_TURN_TOKENS = 1_000_000, 650
 RANDOM = np.random.default_rng(0)
 
 
@@ -51,6 +52,7 @@ def time_placement(
 
     A new prompt shares nothing, and is hashed in full.
     """
+    num_sessions = min(32, 8_000_000 // num_tokens)  # as many as the router remembers
     fleet, hardware, shared = Fleet(), Hardware(), draw(num_tokens // 5)
     dispatcher, prefix = Dispatcher(Config(), fleet), snapshot_of(shared)
     for number in range(num_workers):
@@ -61,12 +63,12 @@ def time_placement(
         fleet.on_report(worker, Report(hello=hello, stored=[prefix], load=load))
     fill(dispatcher.survey.index, list(fleet.workers), 400 * num_workers)
     decoders = [worker for worker in fleet.serving() if worker.hello.role == "decode"]
-    histories = [shared + draw(num_tokens * 4 // 5 - NUM_TURN_TOKENS) for _ in range(NUM_SESSIONS)]
+    histories = [shared + draw(num_tokens * 4 // 5 - NUM_TURN_TOKENS) for _ in range(num_sessions)]
     for number, history in enumerate(histories):
         fleet.on_report(decoders[number % len(decoders)], Report(stored=[snapshot_of(history)]))
     seconds, plans = [], []
-    for number in range(NUM_SESSIONS + num_requests):
-        prompt = histories[number % NUM_SESSIONS] + draw(NUM_TURN_TOKENS)
+    for number in range(num_sessions + num_requests):
+        prompt = histories[number % num_sessions] + draw(NUM_TURN_TOKENS)
         prompt = draw(num_tokens) if is_new else prompt
         ticket = Ticket(GenerateRequest(packed_token_ids=prompt), plans.append, print)
         started = time.thread_time()
@@ -74,7 +76,7 @@ def time_placement(
         seconds.append(time.thread_time() - started)
         dispatcher.finish(ticket)
     assert {plan.num_cached_tokens for plan in plans} == {0 if is_new else len(histories[0]) // 4}
-    p50, p99 = np.percentile(seconds[NUM_SESSIONS:], [50, 99]) * 1000
+    p50, p99 = np.percentile(seconds[num_sessions:], [50, 99]) * 1000
     return {
         "tokens": num_tokens,
         "workers": num_workers,
@@ -92,10 +94,10 @@ def measure_index() -> dict[str, float]:
 
 
 def main() -> None:
-    results = [measure_index(), time_placement(100_000, 256, 1000)]
-    results.append(time_placement(100_000, 256, 500, is_new=True))
-    for size in ((10_000, 256), (1_000_000, 256), (100_000, 26), (100_000, 2560)):
-        results.append(time_placement(*size, num_requests=100))
+    collect_seldom()  # as the router does
+    results = [measure_index()]
+    for size in ((100_000, 256), (10_000, 256), (1_000_000, 256), (100_000, 26), (100_000, 2560)):
+        results += [time_placement(*size, 1000, is_new) for is_new in (False, True)]
     for result in results:
         print(json.dumps({name: round(value, 2) for name, value in result.items()}))
 
