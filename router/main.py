@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from cluster_api.channels import open_server
 from cluster_api.config import Config
+from cluster_api.heap import collect_seldom
 from cluster_api.proto import router_pb2
 from cluster_api.proto.router_pb2_grpc import add_RouterServicer_to_server
 from cluster_api.telemetry import serve_metrics
@@ -30,6 +31,7 @@ _HEALTH_SECONDS = 0.1
 
 
 async def run_router(config: Config) -> None:
+    collect_seldom()
     fleet = Fleet()
     dispatcher = Dispatcher(config, fleet, call_later=asyncio.get_running_loop().call_later)
     checker = Health(config.health, fleet, time.monotonic())

@@ -1,6 +1,6 @@
 """Tokens that a real `baton router` process relays for each second of its CPU time.
 
-    python -m benchmarks.routing.relay [--workers 4] [--streams 64]
+    python -m benchmarks.routing.relay [--workers 32] [--streams 64]
 
 Stand-in workers make one token for each stream every 20 ms, and a stand-in gateway reads them.
 """
@@ -104,7 +104,7 @@ async def main(num_workers: int, num_streams: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--workers", type=int, default=32)
     parser.add_argument("--streams", type=int, default=64, help="on each worker")
     arguments = parser.parse_args()
     uvloop.run(main(arguments.workers, arguments.streams))
