@@ -42,9 +42,12 @@ def run_worker(config: Config, profile: RoleProfile, flags: Sequence[str]) -> No
         logger.info("warmed up in %.1f s", time.monotonic() - started)
         signal.signal(signal.SIGINT, lambda *_: host.stop())
         signal.signal(signal.SIGTERM, lambda *_: host.call(host.drain))
-        start_server(config, host, builder)
+        hang_up = start_server(config, host, builder)
         logger.info("%s is serving on port %d", hello.worker_id, config.worker.port)
         host.run()
+        # Closing the engine can take long. A router that was still connected would take that for
+        # a hang, and distrust what this worker has just written to the pool.
+        hang_up()
         engine.leave_group(_LEAVING_SECONDS)
     finally:
         engine.close()

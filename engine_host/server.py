@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -32,6 +32,12 @@ class WorkerService(WorkerServicer):
         self._host, self._builder = host, builder
         # One thread, so that commands keep their order while a grammar is being checked.
         self._intake = ThreadPoolExecutor(1, "baton-intake")
+        self._outboxes: set[Outbox[Report]] = set()
+
+    def hang_up(self) -> None:
+        """Each stream ends after its last report."""
+        for outbox in self._outboxes:
+            outbox.close()
 
     async def Session(
         self, request_iterator: AsyncIterator[Commands], context: Any
@@ -45,12 +51,14 @@ class WorkerService(WorkerServicer):
         self._host.call(partial(self._host.open, session))
         reader = asyncio.create_task(self._read(session, request_iterator))
         reader.add_done_callback(lambda _: outbox.close())
+        self._outboxes.add(outbox)
         try:
             async for reports in outbox.batches():
                 for report in reports:
                     yield report
         finally:
             reader.cancel()
+            self._outboxes.remove(outbox)
             self._intake.submit(self._host.call, partial(self._host.close, session))
 
     async def _read(self, session: RouterSession, batches: AsyncIterator[Commands]) -> None:
@@ -71,25 +79,26 @@ class WorkerService(WorkerServicer):
                 self._host.call(partial(self._host.attempts.submit, session, prepared))
 
 
-def start_server(config: Config, host: Host, builder: RequestBuilder) -> None:
-    """Returns once the port is open. The thread ends with the process."""
-    started: Future[None] = Future()
+def start_server(config: Config, host: Host, builder: RequestBuilder) -> Callable[[], object]:
+    """Returns, once the port is open, a way to hang up. The thread ends with the process."""
+    started: Future[asyncio.AbstractEventLoop] = Future()
+    service = WorkerService(host, builder)
 
     async def serve() -> None:
         checks = health.aio.HealthServicer()
         try:
             server = open_server(config, config.worker.port)
-            add_WorkerServicer_to_server(WorkerService(host, builder), server)
+            add_WorkerServicer_to_server(service, server)
             health_pb2_grpc.add_HealthServicer_to_server(checks, server)
             await server.start()
         except Exception as error:
             started.set_exception(error)
             return
-        started.set_result(None)
+        started.set_result(asyncio.get_running_loop())
         while not host.is_draining:
             await asyncio.sleep(_HEALTH_SECONDS)
         await checks.enter_graceful_shutdown()
         await server.wait_for_termination()
 
     threading.Thread(target=lambda: uvloop.run(serve()), name="baton-grpc", daemon=True).start()
-    started.result()
+    return partial(started.result().call_soon_threadsafe, service.hang_up)

@@ -4,6 +4,7 @@ A test writes one line to the file named by the worker's pid, in the folder $SAB
 """
 
 import os
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +13,12 @@ import torch
 
 from cluster_api.proto.generation_pb2 import Reuse
 from engine_host.attempts import Attempts
+from engine_host.engine import Engine
 from engine_host.host import Host
 from k3_cpu.model.causal_lm import K3ForCausalLM
 from kv_transfer.pool.orders import PoolOrders
 from kv_transfer.transport import Transport
+from tests.support.cluster import freeze
 
 ORDERS = Path(os.environ["SABOTAGE_FOLDER"]) / str(os.getpid())
 
@@ -55,7 +58,7 @@ def compute_logits(original, *args, **kwargs):
             logits[:] = float("nan")
         case "one token":
             logits[:, 65] = logits.max() + 30
-        case "crawl" | "crawl, and wait at the pool":
+        case "crawl" | "crawl, and wait at the pool" | "crawl, and linger":
             time.sleep(0.1)
         case "creep":
             time.sleep(1)
@@ -73,7 +76,10 @@ def read(original, *args):
     match order().split():
         case ["signal", pid, number]:
             ORDERS.unlink(missing_ok=True)
-            os.kill(int(pid), int(number))
+            if int(number) == signal.SIGSTOP:
+                freeze(int(pid))
+            else:
+                os.kill(int(pid), int(number))
         case ["slow", "reads"]:
             time.sleep(1)
     return original(*args)
@@ -94,6 +100,13 @@ def submit(original, attempts, session, prepared):
 @wrap(PoolOrders, "on_parked")
 def on_parked(original, *args):
     return None if order() == "write nothing" else original(*args)
+
+
+@wrap(Engine, "close")
+def close(original, engine):
+    while order().endswith("linger"):
+        time.sleep(0.05)
+    return original(engine)
 
 
 @wrap(Host, "_advance")

@@ -58,14 +58,15 @@ def test_sigterm_moves_streams_and_parked_sessions_without_computing_them_again(
         return sum(float(line.split()[1]) for line in lines if line.startswith(name))
 
     before = num_prefilled()
+    rig.sabotage("crawl, and linger", leaving)  # a slow exit must not be taken for a hang
     rig.strike(leaving, signal.SIGTERM)
     wait_for(lambda: rig.view().get(leaving, {}).get("running", 0) == 0, what="the streams to go")
     assert not any(running.stream.finish for running, _ in pairs)
+    wait_for(lambda: leaving not in rig.view(), what="the worker to leave")
     rig.mend()
     for running, expected in pairs:
         assert_undisturbed(running.end(), expected)
     assert num_prefilled() <= before + len(pairs)
-    wait_for(lambda: leaving not in rig.view(), what="the worker to exit")
     again = complete(rig, prompt, "local", salt, max_tokens=1)
     assert_same(again, parked)
     assert again.cached == len(prompt) - 1

@@ -5,7 +5,8 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -24,6 +25,18 @@ def wait_for(condition, seconds=30, what="the condition"):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(0.05)
     return value
+
+
+def freeze(pid):
+    """Returns once every thread has stopped. On a busy machine some run on after the signal."""
+
+    def is_frozen():
+        with suppress(FileNotFoundError, ProcessLookupError):  # a thread has just ended
+            threads = Path(f"/proc/{pid}/task").glob("*/stat")
+            return all(each.read_text().rpartition(")")[2].split()[0] in "TZ" for each in threads)
+
+    os.kill(pid, signal.SIGSTOP)
+    wait_for(is_frozen, what="the process to stop")
 
 
 def free_port():
