@@ -12,7 +12,7 @@ from baton.chaos.load import SAMPLINGS
 from baton.chaos.streams import Stream, find_difference
 from kv_transfer.pool.names import MARKER
 from tests.support.answers import complete, fresh_salt, prompt_of
-from tests.support.cluster import HOST, Cluster, free_port, wait_for
+from tests.support.cluster import HOST, Cluster, free_port, freeze, wait_for
 from tests.support.programs import REPOSITORY
 from tests.support.store import names_in
 
@@ -58,6 +58,7 @@ class Rig(Cluster):
     def frozen(self, name):
         pid = self.pid(name)
         os.killpg(pid, signal.SIGSTOP)
+        freeze(pid)
         try:
             yield
         finally:

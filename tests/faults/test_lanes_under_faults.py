@@ -1,50 +1,23 @@
 """Lanes reading from a real Mooncake peer in another process."""
 
 import signal
-import subprocess
-import sys
 from concurrent.futures import wait
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from cluster_api.config.transfer import TransferConfig
 from kv_transfer.transport import TransferError
-from tests.support.cluster import HOST, wait_for
+from tests.support.cluster import HOST, freeze, wait_for
+from tests.support.peers import WINDOW, peer_starter
 
 pytestmark = pytest.mark.engine
-
-WINDOW = 1 << 16
-PEER = f"""
-import ctypes, sys
-from cluster_api.config.transfer import TransferConfig
-from kv_transfer.loopback import confine_listeners
-from kv_transfer.transport import Transport
-memory = ctypes.create_string_buffer(bytes([int(sys.argv[1])]) * {WINDOW})
-transport = Transport(TransferConfig(), "{HOST}")
-transport.register(ctypes.addressof(memory), {WINDOW})
-confine_listeners("{HOST}")
-print("at", transport.endpoint, ctypes.addressof(memory), flush=True)
-sys.stdin.read()
-"""
 
 
 @pytest.fixture
 def start_peer():
-    peers = []
-
-    def start(byte):
-        command, pipe = [sys.executable, "-c", PEER, str(byte)], subprocess.PIPE
-        peers.append(peer := subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
-        _, endpoint, address = next(line for line in peer.stdout if line.startswith("at ")).split()
-        peer.read = SimpleNamespace(endpoint=endpoint, pieces=[(int(address), 512)], num_bytes=512)
-        return peer
-
-    yield start
-    for peer in peers:
-        peer.kill()
-        peer.communicate()
+    with peer_starter(512) as start:
+        yield start
 
 
 def open_lanes(**settings):
@@ -67,7 +40,7 @@ def test_woken_peer_writes_only_into_quarantine(start_peer, monkeypatch):
     lanes, sleeper, other = open_lanes(lanes=1, timeout_seconds=2), start_peer(1), start_peer(2)
     abandoned = fetch(lanes, sleeper)
     abandoned.numpy().fill(0)
-    sleeper.send_signal(signal.SIGSTOP)
+    freeze(sleeper.pid)
     with pytest.raises(TransferError):
         fetch(lanes, sleeper)
     assert lanes.quarantined_bytes == WINDOW and not abandoned.any()
@@ -83,7 +56,7 @@ def test_peer_that_wakes_after_the_quarantine_writes_nothing(start_peer, monkeyp
     lanes, sleeper = open_lanes(lanes=1, timeout_seconds=2), start_peer(1)
     abandoned = fetch(lanes, sleeper)
     abandoned.numpy().fill(0)
-    sleeper.send_signal(signal.SIGSTOP)
+    freeze(sleeper.pid)
     with pytest.raises(TransferError):
         fetch(lanes, sleeper)
     wait_for(lambda: lanes.quarantined_bytes == 0, what="the end of the quarantine")

@@ -1,35 +1,21 @@
 """Lanes on real Mooncake, against a peer in another process."""
 
 import signal
-import subprocess
-import sys
 
 import pytest
 
 from cluster_api.config.transfer import TransferConfig
-from kv_transfer.reads import Cell, Read
-from kv_transfer.transport import Naps, TransferError, Transport
-from tests.support.cluster import HOST, wait_for
+from kv_transfer.transport import Naps, TransferError
+from tests.support.cluster import HOST, freeze, wait_for
+from tests.support.peers import WINDOW, peer_starter
 
-WINDOW = 1 << 16
 CONFIG = TransferConfig(timeout_seconds=2, lanes=2, quarantine_bytes=4 * WINDOW)
 
 
 @pytest.fixture
 def start_peer():
-    peers = []
-
-    def start(value):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        peers.append(subprocess.Popen([sys.executable, __file__, str(value)], **pipes))
-        endpoint, address = peers[-1].stdout.readline().split()
-        cell = Cell(0, range(1), range(1), WINDOW)
-        return peers[-1], Read(endpoint, [cell], [(int(address), WINDOW)], None)
-
-    yield start
-    for peer in peers:
-        peer.kill()
-        peer.communicate()
+    with peer_starter(WINDOW) as start:
+        yield start
 
 
 @pytest.fixture
@@ -41,21 +27,21 @@ def lanes():
     return Lanes(CONFIG, HOST, torch.device("cpu"), WINDOW)
 
 
-def values_in(lanes, read):
+def values_in(lanes, peer):
     seen = []
-    lanes.submit(read, lambda staged: seen.extend(staged.unique().tolist())).result(30)
+    lanes.submit(peer.read, lambda staged: seen.extend(staged.unique().tolist())).result(30)
     return seen
 
 
 @pytest.mark.engine
 @pytest.mark.parametrize("is_known", [False, True])
 def test_a_frozen_peer_fails_only_its_own_reads(lanes, start_peer, is_known):
-    (frozen, stuck), (_, healthy) = start_peer(1), start_peer(2)
+    frozen, healthy = start_peer(1), start_peer(2)
     for _ in range(4 * is_known):
-        assert values_in(lanes, stuck) == [1]
-    frozen.send_signal(signal.SIGSTOP)
+        assert values_in(lanes, frozen) == [1]
+    freeze(frozen.pid)
     with pytest.raises(TransferError):
-        values_in(lanes, stuck)
+        values_in(lanes, frozen)
     assert lanes.quarantined_bytes > 0
     assert values_in(lanes, healthy) == [2]
 
@@ -66,13 +52,13 @@ def test_a_frozen_peer_fails_only_its_own_reads(lanes, start_peer, is_known):
 
 @pytest.mark.engine
 def test_reads_from_a_dead_peer_keep_the_quarantine_within_its_cap(lanes, start_peer):
-    (dead, lost), (_, healthy) = start_peer(1), start_peer(2)
-    assert values_in(lanes, lost) == [1]
+    dead, healthy = start_peer(1), start_peer(2)
+    assert values_in(lanes, dead) == [1]
     dead.kill()
     dead.wait()
     for _ in range(8):
         with pytest.raises(TransferError):
-            values_in(lanes, lost)
+            values_in(lanes, dead)
         assert lanes.quarantined_bytes <= CONFIG.quarantine_bytes + CONFIG.lanes * WINDOW
     assert values_in(lanes, healthy) == [2]
 
@@ -84,12 +70,3 @@ def test_naps_settle_just_short_of_a_read(read_seconds):
         slept = naps.seconds_for(8 << 20)
         naps.learn(8 << 20, slept, max(0, read_seconds - slept))
     assert 0.7 * read_seconds < naps.seconds_for(8 << 20) < read_seconds
-
-
-if __name__ == "__main__":
-    import numpy as np
-
-    transport, data = Transport(CONFIG, HOST), np.full(WINDOW, int(sys.argv[1]), np.uint8)
-    transport.register(data.ctypes.data, WINDOW)
-    print(transport.endpoint, data.ctypes.data, flush=True)
-    sys.stdin.read()

@@ -2,10 +2,11 @@
 
 import signal
 
+import psutil
 import pytest
 
 from tests.support.answers import assert_same, fresh_salt, prompt_of
-from tests.support.cluster import wait_for
+from tests.support.cluster import freeze, wait_for
 from tests.support.rig import ask, key_of
 from tests.support.store import names_in
 from tests.support.tamper import tamper
@@ -134,6 +135,8 @@ def test_a_frozen_store_costs_a_hit_and_is_used_again_when_it_wakes(pooled_rig, 
     cold = rig.run(ask(prompt, salt))
     rig.move_to_pool()
     store.signal(signal.SIGSTOP)
+    for process in (leader := psutil.Process(store.process.pid), *leader.children(recursive=True)):
+        freeze(process.pid)
     try:
         missed = rig.run(ask(prompt, salt, from_pool=149), settle=False)
     finally:
