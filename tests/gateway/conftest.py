@@ -1,9 +1,11 @@
 import json
+from contextlib import contextmanager
 
 import anthropic
 import openai
 import pytest
 
+from tests.support.groups import for_group
 from tests.support.scripted_router import ScriptedRouter, gateway_over, says
 
 SETTINGS = {
@@ -39,13 +41,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.engine)
 
 
-@pytest.fixture(scope="session")
-def scripted(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gateway")
+@contextmanager
+def open_scripted(folder):
     (folder / "config.json").write_text(json.dumps(SETTINGS))
     arguments, headers = [f"--config={folder / 'config.json'}"], {"authorization": "Bearer key"}
     with ScriptedRouter() as router, gateway_over(router, folder, *arguments, headers=headers) as c:
         yield router, c
+
+
+@pytest.fixture
+def scripted(tmp_path_factory):
+    return for_group(lambda: open_scripted(tmp_path_factory.mktemp("gateway")))
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.groups import for_group
 from tests.support.rig import open_rig
 from tests.support.store import free_store_address, running_store
 
@@ -11,13 +12,12 @@ def store_address():
     return free_store_address()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_rig(store_address):
     settings = {"pool.address": store_address, "pool.min_tokens": 1, "pool.list_seconds": 0.5}
     settings |= {"pool.window_bytes": 1 << 20, "retention.interval_tokens": 1500}
     settings |= {"pool.idle_seconds": 0.1, "retention.ladder_min_tokens": 0}
-    with open_rig(settings, [*FLAGS, "--max-num-batched-tokens=2048"]) as rig:
-        yield rig
+    return for_group(lambda: open_rig(settings, [*FLAGS, "--max-num-batched-tokens=2048"]))
 
 
 @pytest.fixture
