@@ -90,6 +90,7 @@ class RequestLife:
             self._end(pb.Output(finish=pb.FINISH_CANCELLED))
 
     def _ask(self) -> None:
+        self._ticket.is_suspect = not self._budget.is_whole
         self._dispatcher.submit(self._ticket)
 
     def _on_plan(self, plan: Plan) -> None:

@@ -83,7 +83,8 @@ class Survey:
         else:
             rows = dict.fromkeys(self.index.holders(entry.seen.key), entry.seen.num_tokens)
             size = len(keys), entry.num_output_tokens
-            need = Need(*size, request.route, resumable, rows, num_queued)
+            route = ROUTE_LOCAL if entry.ticket.is_suspect else request.route
+            need = Need(*size, route, resumable, rows, num_queued)
         views = self.views()
         draining = [ledger.view for worker, ledger in self.ledgers.items() if worker.is_draining]
         if entry.ticket.weights is not None:

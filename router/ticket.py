@@ -20,6 +20,8 @@ class Ticket:
     on_refusal: Callable[[pb.Error], None]
     weights: str | None = None
     """Those of the worker that it was last placed on."""
+    is_suspect: bool = False
+    """A worker has died under it, so it goes to one worker: a pair could make that three."""
 
     @property
     def is_admitted(self) -> bool:

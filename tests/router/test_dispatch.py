@@ -141,3 +141,13 @@ def test_what_no_worker_can_take_is_refused_with_the_reason():
     desk.join("d", max_tokens=2048)
     error = desk.ask(SHARED).error
     assert error.code == pb.Error.INVALID and "context of 2048" in error.message
+
+
+def test_a_request_under_which_a_worker_died_goes_to_one_worker_and_still_resumes():
+    desk, tokens = Desk("p", "d"), list(range(3000))
+    call = desk.ask(tokens, route=pb.ROUTE_DISAGGREGATED)
+    assert call.plan.prefill == "p"
+    desk.park("p", tokens[:2000])
+    call.ticket.is_suspect = True
+    desk.dispatcher.submit(call.ticket)
+    assert (call.plan.prefill, call.plan.decode, call.plan.source.holder) == (None, "d", "p")

@@ -34,6 +34,17 @@ def test_request_that_kills_two_workers_is_not_tried_on_a_third(stage):
     assert not stage.dispatcher.waiting
 
 
+def test_request_is_suspect_after_a_death_and_not_after_a_drain(stage):
+    stage.ask(50)
+    run_on(stage, "a")
+    drain(stage, "a")
+    stage.run(1)
+    assert not stage.dispatcher.waiting[0].is_suspect
+    run_on(stage, "b")
+    stage.kill("b")
+    assert stage.dispatcher.waiting[0].is_suspect
+
+
 def test_prefill_worker_counts_against_the_budget(stage):
     client = stage.ask()
     stage.dispatcher.place("a", prefill="p")
