@@ -5,6 +5,7 @@ nothing, and still hands the context on.
 """
 
 import re
+import secrets
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, Literal
@@ -88,12 +89,23 @@ def configure_tracing(config: TelemetryConfig, component: str) -> None:
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
     from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+
+    class Ids(RandomIdGenerator):
+        """Not from `random`, to which vLLM gives the same seed in every worker."""
+
+        def generate_span_id(self) -> int:
+            return secrets.randbits(64) or 1
+
+        def generate_trace_id(self) -> int:
+            return secrets.randbits(128) or 1
 
     kind = component if component in ("gateway", "router") else "worker"
     resource = Resource.create({"service.name": f"baton-{kind}", "baton.component": component})
+    sampler = ParentBasedTraceIdRatio(config.trace_ratio)
     # Not the global provider, on which vLLM would open traces of its own.
-    provider = TracerProvider(ParentBasedTraceIdRatio(config.trace_ratio), resource)
+    provider = TracerProvider(sampler, resource, id_generator=Ids())
     exporter = _exporter(config.otlp_endpoint, config.otlp_protocol)
     provider.add_span_processor(BatchSpanProcessor(exporter))
     _tracer = provider.get_tracer("baton")

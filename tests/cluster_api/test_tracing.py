@@ -1,3 +1,4 @@
+import random
 import subprocess
 import sys
 import time
@@ -59,6 +60,19 @@ def test_spans_reach_a_collector_under_their_caller(protocol, start):
     assert decode.attributes == {"baton.tokens": 0}
     assert span.traceparent.startswith(f"00-{TRACE}-{decode.id}-")
     assert (pull.parent, pull.error, round(pull.seconds, 3)) == (decode.id, "it broke", 2)
+
+
+def test_workers_whose_random_numbers_have_one_seed_give_different_ids():
+    def ids_after_seeding():
+        random.seed(0)
+        return Span("decode", "").traceparent.split("-")[1:3]
+
+    with collector() as sink:
+        configure_tracing(TelemetryConfig(otlp_endpoint=sink.url), "decode-0")
+        try:
+            assert len({*ids_after_seeding(), *ids_after_seeding()}) == 4
+        finally:
+            random.seed()
 
 
 @pytest.mark.parametrize("given", ["", "junk", PARENT + "\n", f"00-{'0' * 32}-{CALLER}-01"])
