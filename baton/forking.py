@@ -4,7 +4,6 @@ Importing vLLM is most of a CPU worker's start. On a GPU it is the least part, a
 must choose its devices before the import, so there nothing is forked.
 """
 
-import atexit
 import contextlib
 import logging
 import os
@@ -18,6 +17,7 @@ from importlib import import_module
 from pathlib import Path
 
 from baton import cli
+from cluster_api.exits import exit_now
 from cluster_api.heap import permanent_objects
 from k3_cpu.plugin import has_gpu
 
@@ -80,10 +80,7 @@ class ForkedProcess:
         except BaseException:
             traceback.print_exc()
         finally:
-            with contextlib.suppress(BaseException):
-                atexit._run_exitfuncs()
-                sys.stdout.flush()
-            os._exit(status)
+            exit_now(status)
 
     def poll(self) -> int | None:
         if self.returncode is None:

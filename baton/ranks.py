@@ -12,8 +12,8 @@ from baton.preflight import check_port
 from baton.topology import Topology
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from cluster_api.exits import PARENT_VARIABLE
 from k3_cpu.plugin import count_gpus
-from kv_transfer.pool.processes import end_with_parent
 
 _BATON = (sys.executable, "-P", "-m", "baton")
 _TICK_SECONDS = 0.1
@@ -30,9 +30,8 @@ def run_ranks(
     ranks = [
         subprocess.Popen(
             [*_BATON, *command, *arguments],
-            env={**os.environ, **_own_gpus(topology, index)},
+            env={**os.environ, **_own_gpus(topology, index), PARENT_VARIABLE: str(os.getpid())},
             start_new_session=True,
-            preexec_fn=end_with_parent,
         )
         for index, arguments in enumerate(rank_arguments(config, command[0], topology, flags))
     ]

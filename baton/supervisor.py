@@ -1,7 +1,6 @@
 """Child processes that are restarted when they die, and never outlive their parent."""
 
 import contextlib
-import ctypes
 import os
 import re
 import signal
@@ -14,9 +13,8 @@ from pathlib import Path
 
 from baton.cli import ERROR_PREFIX
 from baton.forking import ForkedProcess, can_fork
+from cluster_api.exits import PARENT_VARIABLE, end_with_parent
 
-_PR_SET_PDEATHSIG = 1
-_LIBC = ctypes.CDLL(None)
 _MAX_BACKOFF_SECONDS = 30.0
 _ERROR_LINE = re.compile(r"(Error|Exception|error)(:|$)")
 _STABLE_SECONDS = 60.0
@@ -38,7 +36,7 @@ class Child:
         """From the main thread: the kernel ends the child when the starting thread ends."""
         if can_fork(self.arguments, self.environment):
             self.process = ForkedProcess(
-                self.arguments, self.environment, self.log, die_with_parent
+                self.arguments, self.environment, self.log, end_with_parent
             )
         else:
             with self.log.open("ab") as log:
@@ -47,9 +45,8 @@ class Child:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=subprocess.STDOUT,
-                    env={**os.environ, **self.environment},
+                    env={**os.environ, **self.environment, PARENT_VARIABLE: str(os.getpid())},
                     start_new_session=True,  # its ranks share its group; Ctrl-C reaches only us
-                    preexec_fn=die_with_parent,
                 )
         draft = self.log.with_suffix(".new")  # so that no reader finds the file empty
         draft.write_text(str(self.process.pid))
@@ -104,7 +101,3 @@ def stop_all(children: Sequence[Child], grace_seconds: float = 3.0) -> None:
                 child.process.wait(max(0.0, deadline - time.monotonic()))
             child.signal(signal.SIGKILL)
             child.process.wait()
-
-
-def die_with_parent() -> None:
-    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

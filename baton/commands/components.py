@@ -13,6 +13,7 @@ from baton.ranks import run_ranks
 from baton.topology import read_topology, worker_flags
 from cluster_api.access import check_exposure
 from cluster_api.config import Config
+from cluster_api.exits import exit_now
 from cluster_api.heap import permanent_objects
 from cluster_api.telemetry import start_logging
 from decode_worker.profile import DECODE
@@ -104,6 +105,7 @@ def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:
                 from engine_host.main import run_worker
 
             run_worker(config, profile, [*model_flags, *own])
+            exit_now(0)
 
 
 def _prepare(config: Config, component: str, port: int) -> None:

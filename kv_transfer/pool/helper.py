@@ -8,9 +8,9 @@ import time
 from multiprocessing.connection import Connection
 
 from cluster_api.errors import UserError
+from cluster_api.exits import end_with_parent
 from kv_transfer.pool.mooncake import connect, is_listening
 from kv_transfer.pool.objects import Objects, StoreError
-from kv_transfer.pool.processes import end_with_parent
 
 _RETRY_SECONDS = 0.2
 

@@ -12,8 +12,8 @@ import time
 import urllib.request
 from http.client import HTTPException
 
+from cluster_api.exits import end_with_parent
 from kv_transfer.pool.names import Names
-from kv_transfer.pool.processes import end_with_parent
 
 _RETRY_SECONDS = 0.5
 _TIMEOUT_SECONDS = 10.0

@@ -11,9 +11,9 @@ from pathlib import Path
 from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from cluster_api.exits import end_with_parent
 from kv_transfer.native import PRIVATE_LIBRARIES, import_mooncake
 from kv_transfer.pool.mooncake import connect, is_listening
-from kv_transfer.pool.processes import end_with_parent
 
 logger = logging.getLogger(__name__)
 

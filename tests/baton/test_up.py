@@ -1,6 +1,7 @@
 """What a first-time user meets: the greeting, the commands, the errors and Ctrl-C."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from baton import preflight
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from cluster_api.exits import PARENT_VARIABLE
 from tests.support.cluster import HOST, baton, component, free_port, wait_for
 
 pytestmark = pytest.mark.engine
@@ -101,6 +103,11 @@ def test_no_process_outlives_a_launcher_that_is_stopped_while_it_starts(tmp_path
         started = launcher.children(recursive=True)
         launcher.send_signal(number)
         wait_for(lambda: not any(map(is_alive, started)), what="every process to end")
+
+
+def test_a_child_whose_parent_has_already_ended_does_not_start():
+    ended = baton("--help", env=os.environ | {PARENT_VARIABLE: str(os.getppid())})
+    assert (ended.returncode, ended.stdout) == (1, "") and "has ended" in ended.stderr
 
 
 def is_alive(process):

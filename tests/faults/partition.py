@@ -11,7 +11,7 @@ from pathlib import Path
 
 import grpc
 
-from baton.supervisor import die_with_parent
+from cluster_api.exits import end_with_parent
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto import router_pb2
 from cluster_api.proto.router_pb2_grpc import RouterStub
@@ -26,7 +26,7 @@ SAMPLING = pb.Sampling(max_tokens=120, seed=3, frequency_penalty=0.3, ignore_eos
 def main(ip, folder, processes):
     def start(name, *command):
         log = processes.enter_context((folder / f"{name}.log").open("w"))
-        child = subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=die_with_parent)
+        child = subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=end_with_parent)
         processes.callback(child.kill)
         return child
 
