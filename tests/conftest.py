@@ -1,7 +1,14 @@
+import signal
+
 import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.groups import end_group, for_group
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
