@@ -22,6 +22,7 @@ import psutil
 from benchmarks import bpe_model
 from cluster_api.proto import generation_pb2 as pb
 from tests.support.cluster import HOST, free_port, wait_for
+from tests.support.programs import REPOSITORY
 from tests.support.scripted_router import ScriptedRouter, gateway_over
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -143,6 +144,7 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if model is None:
+            os.environ["PYTHONPATH"] = str(REPOSITORY)  # its tokenizer's class is in this folder
             model, flags = str(bpe_model.write_model(folder / "k3")), [*bpe_model.FLAGS, *flags]
         router = stack.enter_context(ScriptedRouter())
         stock, log, theirs = start_stock(stack, router, folder, model, flags)

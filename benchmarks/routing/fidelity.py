@@ -9,6 +9,7 @@ others, which then run for real.
 import argparse
 import asyncio
 import json
+import random
 import secrets
 import tempfile
 from dataclasses import replace
@@ -16,7 +17,7 @@ from pathlib import Path
 
 from baton.bench.endpoint import Endpoint
 from baton.bench.replay import Replay
-from baton.bench.workload import Session, synthetic_sessions
+from baton.bench.workload import Session, Turn, synthetic_sessions
 from baton.client import GatewayClient
 from baton.simulation.hardware import measured_hardware
 from baton.simulation.replay import Client
@@ -27,14 +28,23 @@ from tests.support.cluster import Cluster
 
 
 def staggered(sessions: list[Session], seconds: float) -> list[Session]:
-    return [replace(each, start_seconds=i * seconds) for i, each in enumerate(sessions)]
+    """With equal pauses, sessions fall into step, and the median depends on whether they have."""
+    draw = random.Random(0).uniform
+
+    def vary(turn: Turn) -> Turn:
+        return replace(turn, think_seconds=draw(0, 2) * turn.think_seconds)
+
+    return [
+        Session(each.name, tuple(map(vary, each.turns)), number * seconds)
+        for number, each in enumerate(sessions)
+    ]
 
 
 # Sessions, turns, then shared, first, input and output tokens, and the pause between turns.
-CALIBRATION = staggered(synthetic_sessions(4, 5, 600, 900, 250, 12, 0.5), 1.0)
+CALIBRATION = staggered(synthetic_sessions(4, 12, 600, 900, 250, 12, 0.5), 1.0)
 WORKLOADS = {
-    "light": staggered(synthetic_sessions(3, 8, 1000, 500, 100, 20, 1.0), 2.0),
-    "heavy": staggered(synthetic_sessions(6, 5, 1000, 500, 400, 20, 0.5), 1.0),
+    "light": staggered(synthetic_sessions(3, 20, 1000, 500, 100, 20, 1.0), 2.0),
+    "heavy": staggered(synthetic_sessions(6, 8, 1000, 500, 400, 20, 0.5), 1.0),
 }
 
 
