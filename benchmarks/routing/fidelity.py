@@ -2,7 +2,7 @@
 
     python -m benchmarks.routing.fidelity [--url URL]
 
-The router learns its costs from one workload. The simulator takes those costs and predicts two
+The router learns its costs from two workloads. The simulator takes those costs and predicts two
 others, which then run for real.
 """
 
@@ -41,7 +41,11 @@ def staggered(sessions: list[Session], seconds: float) -> list[Session]:
 
 
 # Sessions, turns, then shared, first, input and output tokens, and the pause between turns.
-CALIBRATION = staggered(synthetic_sessions(4, 12, 600, 900, 250, 12, 0.5), 1.0)
+# Small and large turns, since a fit to one size is a poor guide to the others.
+CALIBRATION = [
+    staggered(synthetic_sessions(3, 8, 600, 1500, num_input_tokens, 12, 0.5), 1.0)
+    for num_input_tokens in (300, 70)
+]
 WORKLOADS = {
     "light": staggered(synthetic_sessions(3, 20, 1000, 500, 100, 20, 1.0), 2.0),
     "heavy": staggered(synthetic_sessions(6, 8, 1000, 500, 400, 20, 0.5), 1.0),
@@ -58,7 +62,8 @@ async def play(url: str, sessions: list[Session]) -> Percentiles:
 
 
 def compare(url: str) -> None:
-    asyncio.run(play(url, CALIBRATION))
+    for sessions in CALIBRATION:
+        asyncio.run(play(url, sessions))
     workers = GatewayClient(url).cluster()["workers"]
     hardware, roles = measured_hardware(workers), [worker["role"] for worker in workers]
     print(hardware.model_dump_json())
