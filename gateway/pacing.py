@@ -4,6 +4,7 @@ import asyncio
 from time import monotonic
 
 from cluster_api.proto.generation_pb2 import Output
+from cluster_api.tokens import as_output
 
 _MAX_WAIT_SECONDS = 0.1
 
@@ -33,7 +34,7 @@ class Pacer:
         if waiting := self._waiting.get(request_id):
             waiting.token_ids.append(token_id)
         else:
-            self.put(request_id, Output(request_id=request_id, token_ids=(token_id,)), False)
+            self.put(request_id, as_output((request_id, token_id)), False)
 
     async def take(self) -> list[Output]:
         if self._pause:
