@@ -42,7 +42,8 @@ class Shape:
     """Routed experts in MXFP4. vLLM reads K3's form of it only under the vision wrapper."""
 
     def is_mla(self, layer: int) -> bool:
-        return layer % 4 == 3
+        """Every fourth layer, and the last."""
+        return layer % 4 == 3 or (layer == self.num_layers - 1 and layer > 3)
 
     def config(self) -> dict[str, Any]:
         """The checkpoint's `config.json`, which counts layers from 1."""
@@ -121,6 +122,19 @@ SHAPES = {
         context=262_144,
     ),
 }
+# K3's 93 layers with light matrices: the cache and attention of one TP8 rank, and of one TP1 rank.
+SHAPES["k3-tall"] = replace(
+    SHAPES["k3-mini"], num_layers=93, num_heads=96, residual_block=12, context=1_048_576
+)
+SHAPES["k3-rank"] = replace(
+    SHAPES["k3-tall"],
+    hidden=1536,
+    num_heads=12,
+    query_rank=512,
+    dense_width=2048,
+    expert_latent=768,
+    expert_width=384,
+)
 SHAPES["k3-mini-vision"] = replace(SHAPES["k3-mini"], has_vision=True)
 SHAPES["k3-slice-mxfp4"] = replace(SHAPES["k3-slice"], has_vision=True, is_packed=True)
 

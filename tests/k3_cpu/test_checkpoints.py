@@ -39,3 +39,10 @@ def test_a_folder_with_other_code_is_not_trusted(tmp_path):
     assert is_seeded_checkpoint(folder)
     (folder / "modeling.py").write_text("print('hello')")
     assert not is_seeded_checkpoint(folder)
+
+
+def test_the_deep_checkpoints_have_k3s_own_order_of_layers():
+    for name in ("k3-rank", "k3-tall"):
+        layers = SHAPES[name].config()["linear_attn_config"]
+        assert layers["full_attn_layers"] == [*range(4, 93, 4), 93]
+        assert len(layers["kda_layers"]) == 69
