@@ -33,7 +33,7 @@ class StepMeter:
 
     def _on_schedule(self, *args: Any) -> Any:
         started, output = time.perf_counter(), self._schedule(*args)
-        prefill_tokens = prefill_pairs = decodes = decode_pairs = 0
+        prefill_tokens = prefill_pairs = decodes = decode_pairs = chunks = history = 0
         for request_id, count in output.num_scheduled_tokens.items():
             if self._scheduler.turns[request_id].is_probe:
                 continue
@@ -44,12 +44,16 @@ class StepMeter:
             else:
                 prefill_tokens += count
                 prefill_pairs += count * (2 * end - count) // 2
+                if count - len(output.scheduled_spec_decode_tokens.get(request_id, ())) > 1:
+                    chunks, history = chunks + 1, history + end - count
         if output.num_scheduled_tokens:
             step = Step(
                 num_prefill_tokens=prefill_tokens,
                 num_prefill_pairs=prefill_pairs,
                 num_decodes=decodes,
                 num_decode_pairs=decode_pairs,
+                num_chunks=chunks,
+                num_history_tokens=history,
             )
             self._in_flight.append((started, step))
         return output

@@ -565,12 +565,18 @@ class Step(_message.Message):
     NUM_DECODES_FIELD_NUMBER: _builtins.int
     NUM_DECODE_PAIRS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    NUM_CHUNKS_FIELD_NUMBER: _builtins.int
+    NUM_HISTORY_TOKENS_FIELD_NUMBER: _builtins.int
     num_prefill_tokens: _builtins.int
     num_prefill_pairs: _builtins.int
     """Over those tokens, the sum of their positions: the work of attention."""
     num_decodes: _builtins.int
     num_decode_pairs: _builtins.int
     seconds: _builtins.float
+    num_chunks: _builtins.int
+    """Pieces of prompt of two tokens or more. A step with none costs what a decode step does."""
+    num_history_tokens: _builtins.int
+    """Over those chunks, the tokens before each: attention expands them again for every chunk."""
     def __init__(
         self,
         *,
@@ -579,10 +585,12 @@ class Step(_message.Message):
         num_decodes: _builtins.int = ...,
         num_decode_pairs: _builtins.int = ...,
         seconds: _builtins.float = ...,
+        num_chunks: _builtins.int = ...,
+        num_history_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_decode_pairs", b"num_decode_pairs", "num_decodes", b"num_decodes", "num_prefill_pairs", b"num_prefill_pairs", "num_prefill_tokens", b"num_prefill_tokens", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_chunks", b"num_chunks", "num_decode_pairs", b"num_decode_pairs", "num_decodes", b"num_decodes", "num_history_tokens", b"num_history_tokens", "num_prefill_pairs", b"num_prefill_pairs", "num_prefill_tokens", b"num_prefill_tokens", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,7 +15,8 @@ from engine_host import steps
     ],
 )
 def test_a_step_is_charged_its_own_time_though_steps_overlap(device, times, expected, monkeypatch):
-    output, clock, seconds = Fields(num_scheduled_tokens={"r": 100}), Fields(), []
+    output = Fields(num_scheduled_tokens={"r": 100}, scheduled_spec_decode_tokens={})
+    clock, seconds = Fields(), []
     scheduler = Fields(
         schedule=lambda: output,
         get_grammar_bitmask=lambda: None,
