@@ -359,6 +359,8 @@ class Hello(_message.Message):
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     METRICS_URL_FIELD_NUMBER: _builtins.int
     FAILURE_DOMAIN_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    MAX_PREFILL_SHARE_FIELD_NUMBER: _builtins.int
     FIRST_CANARY_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """Changes with every start."""
@@ -376,9 +378,15 @@ class Hello(_message.Message):
     metrics_url: _builtins.str
     failure_domain: _builtins.str
     """Data-parallel ranks that step together share this."""
+    max_prefill_share: _builtins.float
+    """While it has streams, steps with a prompt take at most this share of its time."""
     @_builtins.property
     def traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Workers exchange snapshots only if all of these are equal."""
+
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The UUIDs of its GPUs. Workers that name the same one take turns on it. None on a CPU."""
 
     @_builtins.property
     def first_canary(self) -> Global___Canary:
@@ -401,11 +409,13 @@ class Hello(_message.Message):
         max_step_tokens: _builtins.int = ...,
         metrics_url: _builtins.str = ...,
         failure_domain: _builtins.str = ...,
+        devices: _abc.Iterable[_builtins.str] | None = ...,
+        max_prefill_share: _builtins.float = ...,
         first_canary: Global___Canary | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["first_canary", b"first_canary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "failure_domain", b"failure_domain", "first_canary", b"first_canary", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "max_tokens", b"max_tokens", "metrics_url", b"metrics_url", "pid", b"pid", "role", b"role", "row_bytes_per_token", b"row_bytes_per_token", "state_bytes", b"state_bytes", "tensor_parallel_size", b"tensor_parallel_size", "traits", b"traits", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "devices", b"devices", "failure_domain", b"failure_domain", "first_canary", b"first_canary", "max_prefill_share", b"max_prefill_share", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "max_tokens", b"max_tokens", "metrics_url", b"metrics_url", "pid", b"pid", "role", b"role", "row_bytes_per_token", b"row_bytes_per_token", "state_bytes", b"state_bytes", "tensor_parallel_size", b"tensor_parallel_size", "traits", b"traits", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
