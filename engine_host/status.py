@@ -4,6 +4,8 @@ import os
 import secrets
 from typing import Any
 
+import torch
+
 from cluster_api.config import Config
 from cluster_api.proto.worker_pb2 import Hello, Load
 from engine_host.engine import Engine
@@ -27,6 +29,7 @@ def describe(config: Config, engine: Engine, role: str, metrics_url: str) -> Hel
         max_step_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
         metrics_url=metrics_url,
         failure_domain=engine.group.name if engine.group else worker_id,
+        devices=filter(None, engine.core.collective_rpc(_device_uuid)),
     )
 
 
@@ -50,6 +53,13 @@ def measure_load(engine: Engine) -> Load:
         leased_bytes=scheduler.exports.leases.num_blocks * block_bytes,
         quarantined_bytes=scheduler.imports.quarantined_bytes,
     )
+
+
+def _device_uuid(rank: Any) -> str:
+    """Runs in each rank, which may be on another host."""
+    if rank.device is None or rank.device.type != "cuda":
+        return ""
+    return str(torch.cuda.get_device_properties(rank.device).uuid)
 
 
 def _block_bytes(cache_config: Any) -> int:

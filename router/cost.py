@@ -22,11 +22,21 @@ class Speed(NamedTuple):
     decode_pair: float
     prefill_step: float = 0.0
     """What a step with any prompt in it adds: on a GPU, it runs outside the captured graphs."""
+    history_token: float = 0.0
+    """A cached token, which attention expands again for every chunk that follows it."""
+
+    def kernel_seconds(self, start: int, end: int, step_tokens: int) -> float:
+        """The part of a prefill that occupies the device. The rest is the launch of its steps."""
+        steps = -(-(end - start) // step_tokens)
+        history = steps * (start + (steps - 1) * step_tokens / 2)
+        per_token = self.prefill_token + self.prefill_pair * (start + end) / 2
+        return (end - start) * per_token + history * self.history_token
 
     def prefill_seconds(self, start: int, end: int, step_tokens: int) -> float:
-        count = end - start
-        per_token = self.prefill_token + self.prefill_pair * (start + end) / 2
-        return -(-count // step_tokens) * (self.step + self.prefill_step) + count * per_token
+        if end - start == 1:
+            return self.step + self.stream_seconds(1, end)
+        launches = -(-(end - start) // step_tokens) * (self.step + self.prefill_step)
+        return launches + self.kernel_seconds(start, end, step_tokens)
 
     def stream_seconds(self, num_streams: int, num_context_tokens: int) -> float:
         """What these streams add to each step."""
@@ -49,18 +59,29 @@ def step_tokens_of(hello: Hello) -> int:
 
 def amounts_of(step: Step) -> Sequence[int]:
     """In the order of `Speed`."""
-    prefill = step.num_prefill_tokens, step.num_prefill_pairs
-    return 1, *prefill, step.num_decodes, step.num_decode_pairs, int(any(prefill))
+    tokens, pairs = step.num_prefill_tokens, step.num_prefill_pairs
+    if not step.num_chunks:  # prompts' last tokens run as streams' tokens do
+        return 1, 0, 0, step.num_decodes + tokens, step.num_decode_pairs + pairs, 0, 0
+    return 1, tokens, pairs, step.num_decodes, step.num_decode_pairs, 1, step.num_history_tokens
+
+
+def _guess(hello: Hello) -> tuple[Speed, Link]:
+    num_ranks = max(1, hello.tensor_parallel_size)
+    if hello.devices:
+        # One rank of a 93-layer model on an H200, and a link between TCP and NVLink.
+        return Speed(0.008, 2.5e-5, 3e-10, 2e-4, 5e-9, 0.15, 3e-7), Link(0.01, 1e-10)
+    # Operators size a step to the hardware, which makes its size a fair first guess of speed.
+    token = (0.7 if hello.role == "prefill" else 0.25) / step_tokens_of(hello)
+    speed = Speed(0.01, token, token / 30_000, 2 * token, token / 10_000, 0.005, token / 300)
+    return speed, Link(0.01, 1e-9 / num_ranks)
 
 
 class CostModel:
     """Shared by the workers of one model and tensor-parallel size."""
 
     def __init__(self, hello: Hello) -> None:
-        # Operators size a step to the hardware, which makes its size a fair first guess of speed.
-        token = (0.7 if hello.role == "prefill" else 0.25) / step_tokens_of(hello)
-        self.speed = Speed(0.01, token, token / 30_000, 2 * token, token / 10_000, 0.005)
-        self.peer = self.pool = Link(0.01, 1e-9 / max(1, hello.tensor_parallel_size))
+        self.speed, link = _guess(hello)
+        self.peer = self.pool = link
         self._steps, self._peer, self._pool = Fit(self.speed), Fit(self.peer), Fit(self.pool)
         self._num_tokens_to_time = _MEASURED_STEPS * step_tokens_of(hello)
 

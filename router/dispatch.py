@@ -9,7 +9,6 @@ A request skips each wait that it has no reason for. Most go straight from `subm
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice
 
 from cluster_api.config import Config
 from cluster_api.keys import KnownSegments, PrefixKeys
@@ -30,7 +29,7 @@ CallLater = Callable[[float, Callable[[], None]], object]
 
 _TICK_SECONDS = 0.1
 _MIN_GATHER_SECONDS, _MAX_GATHER_SECONDS = 0.004, 0.05
-# So many requests that wait for a busy worker may be passed, in search of one that need not.
+# So many requests that wait for a busy worker are tried. Behind them, only far shorter ones are.
 _MAX_PASSED = 4
 # A request is overtaken by shorter ones for this many times its own prefill time, and no longer.
 _YIELD = 4.0
@@ -116,33 +115,38 @@ class Dispatcher:
             extra = (num_tokens - entry.num_output_tokens) * self._config.output_token_cost
             self._queue.charge(entry.tenant, extra)
             if num_tokens:
+                entry.stream[0].count_returning(1)
                 self._mean_output_tokens += (num_tokens - self._mean_output_tokens) / 16
         self._close(ticket)
         self._drain()
 
     def on_report(self, worker: Worker, report: Report) -> None:
         now = self._clock()
-        view = self.survey.on_report(worker, report, now).view
+        self.survey.on_report(worker, report, now)
         if not self._unplaced:
             return
         settled = [*(info.key for info in report.stored), *report.not_kept]
         released = [entry for key in settled for entry in self._shared.settle(key)]
         self._requeue(released)
-        is_nearly_idle = view.backlog_seconds <= window_seconds(view, self._config)
         if now >= self._next_tick_at:
             self._tick()
-        elif released or (report.step.num_prefill_tokens and is_nearly_idle):
+        elif released or (report.step.num_chunks and self._is_nearly_idle(worker)):
             self._drain()
 
     def on_leave(self, worker: Worker) -> None:
         self.survey.on_leave(worker)
         self._drain()
 
+    def _is_nearly_idle(self, worker: Worker) -> bool:
+        view = self.survey.ledgers[worker].view
+        return view.backlog_seconds <= window_seconds(view, self._config)
+
     def _admit(self, entry: Entry, need: Need, plan: Plan) -> None:
         config = self._config
         gather = min(_MAX_GATHER_SECONDS, config.gather_share * plan.compute_seconds)
         is_cold = entry.seen.num_tokens == plan.num_cached_tokens == 0 and not entry.is_scored
         gathers = is_cold and gather >= _MIN_GATHER_SECONDS and plan.can_start and not self._queue
+        entry.compute_seconds = plan.compute_seconds
         entry.due_at = entry.waiting_since + _YIELD * plan.compute_seconds
         entry.is_outnumbered = self._queue.note_arrival(entry.tenant)
         self._unplaced.add(entry)
@@ -180,6 +184,7 @@ class Dispatcher:
         if plan is None:
             self._refuse(entry, admission.unplaceable(need.num_tokens, self.loads()))
             return True
+        entry.compute_seconds = plan.compute_seconds
         if self._follow(entry, plan):
             return True
         patience = self._patience.seconds(plan, entry.is_outnumbered)
@@ -233,10 +238,7 @@ class Dispatcher:
             return
         self._is_draining, passed = True, set[Entry]()
         try:
-            while len(passed) < _MAX_PASSED:
-                head = islice(self._queue, _MAX_PASSED)
-                if (entry := next((e for e in head if e not in passed), None)) is None:
-                    break
+            while entry := self._next_to_try(passed):
                 need, plan = self.survey.assess(entry, len(self._queue) - 1, is_new=False)
                 if not self._try(entry, need, plan):
                     if plan and not plan.has_room:
@@ -244,6 +246,12 @@ class Dispatcher:
                     passed.add(entry)
         finally:
             self._is_draining = False
+
+    def _next_to_try(self, passed: set[Entry]) -> Entry | None:
+        limit = float("inf")
+        if len(passed) >= _MAX_PASSED:
+            limit = min(entry.compute_seconds for entry in passed) / 2
+        return next((e for e in self._queue if e.compute_seconds < limit and e not in passed), None)
 
     def _tick(self) -> None:
         now = self._clock()
@@ -275,9 +283,10 @@ class Dispatcher:
             self._queue.discard(entry)
 
     def _end_prefill(self, entry: Entry) -> None:
-        if entry.prefill:
-            ledger, work = entry.prefill
-            ledger.end_prefill(work)
+        if entry.prefill and entry.stream:
+            (first, work), (decode, stream) = entry.prefill, entry.stream
+            first.end_prefill(work)
+            decode.count_unstarted(stream, -1)
             entry.prefill = None
         self._requeue(self._shared.remove(entry))
 

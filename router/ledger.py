@@ -5,7 +5,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from cluster_api.proto.worker_pb2 import Hello, Load, Report
-from router.cost import CostModel, step_tokens_of
+from router.backlog import Prefill, advance
+from router.cost import CostModel, Speed, step_tokens_of
 from router.index import Resumable
 from router.plans import WorkerView
 
@@ -15,17 +16,16 @@ _SLOWDOWN_FADE_SECONDS = 60.0
 _SLOWDOWN_GAIN = 0.2
 # Within this factor, a worker counts as no different from the others of its kind.
 _SLOWDOWN_NOISE = math.log(1.5)
-
-
-class Prefill(NamedTuple):
-    num_tokens: int
-    num_pairs: int
+# An agent's next turn usually comes within this long of its last answer.
+_RETURN_SECONDS = 30.0
 
 
 class Stream(NamedTuple):
     num_tokens: int
     shared: Resumable
     """The snapshot whose rows it starts from. Streams that start from one hold it once."""
+    is_deferred: bool = False
+    """Its remote prefill is long, and it takes memory here only as that ends."""
 
 
 class Ledger:
@@ -36,8 +36,8 @@ class Ledger:
         self.sequence = 0
         self.view = WorkerView(hello.worker_id, "", group, model.speed, model.peer, model.pool)
         self._log_slowdown = 0.0
-        self._num_prefills = self._num_streams = self._num_context_tokens = self._num_rows = 0
-        self._given = self._left = Prefill(0, 0)
+        self._num_streams = self._num_context_tokens = self._num_rows = self._num_deferred_rows = 0
+        self._prefills: list[Prefill] = []
         self._shared: Counter[Resumable] = Counter()
         self.describe(hello)
 
@@ -48,17 +48,26 @@ class Ledger:
         view.num_ranks = max(1, hello.tensor_parallel_size)
         view.max_tokens = hello.max_tokens or view.max_tokens
         view.max_running = hello.max_running or view.max_running
+        view.max_prefill_share = hello.max_prefill_share or view.max_prefill_share
 
     def begin_prefill(self, work: Prefill) -> None:
-        self._num_prefills += 1
-        self._given, self._left = _add(self._given, work, 1), _add(self._left, work, 1)
+        self._prefills.append(work)
         self._refresh()
 
     def end_prefill(self, work: Prefill) -> None:
-        self._num_prefills -= 1
-        self._given = _add(self._given, work, -1)
-        self._left = Prefill(*map(min, self._left, self._given))
+        self._prefills.remove(work)
         self._refresh()
+
+    def count_unstarted(self, stream: Stream, change: int) -> None:
+        """`change` is 1 when it is placed, and -1 when its prefill ends."""
+        self.view.num_unstarted += change
+        if stream.is_deferred:
+            self._num_deferred_rows += change * (stream.num_tokens - stream.shared.num_tokens)
+        self._refresh()
+
+    def count_returning(self, change: int) -> None:
+        """`change` is 1 when an answer ends here, and -1 when a turn continues one."""
+        self.view.num_returning = max(0.0, self.view.num_returning + change)
 
     def count_stream(self, stream: Stream, change: int) -> None:
         """`change` is 1 when it is placed, and -1 when it ends."""
@@ -79,6 +88,7 @@ class Ledger:
         kept = math.exp(-elapsed / _SHARE_SECONDS)
         view.prefill_share, view.busy_share = view.prefill_share * kept, view.busy_share * kept
         self._log_slowdown *= math.exp(-elapsed / _SLOWDOWN_FADE_SECONDS)
+        view.num_returning *= math.exp(-elapsed / _RETURN_SECONDS)
         for result in report.pulls:
             self._model.observe_pull(result, now)
         if report.HasField("step"):
@@ -88,9 +98,8 @@ class Ledger:
                 self._log_slowdown += _SLOWDOWN_GAIN * max(-1.0, min(1.0, surprise))
             share = -math.expm1(-step.seconds / _SHARE_SECONDS)
             view.busy_share = min(1.0, view.busy_share + share)
-            if step.num_prefill_tokens:
-                done = Prefill(step.num_prefill_tokens, step.num_prefill_pairs)
-                self._left = _add(self._left, done, -1)
+            if step.num_chunks:
+                advance(self._prefills, step.num_prefill_tokens)
                 if step.num_decodes:
                     share *= max(0.0, 1 - view.token_gap_seconds / max(step.seconds, 1e-9))
                 view.prefill_share = min(1.0, view.prefill_share + share)
@@ -101,26 +110,32 @@ class Ledger:
         view.speed = speed = model.speed
         view.peer, view.pool, view.is_measured = model.peer, model.pool, model.is_measured
         view.slowdown = slowdown = math.exp(log) if abs(log) > _SLOWDOWN_NOISE else 1.0
-        (tokens, pairs), prefills, streams = self._left, self._num_prefills, self._num_streams
-        context = self._num_context_tokens
+        prefills, streams = len(self._prefills), self._num_streams
+        context, spans = self._num_context_tokens, self._prefills
         # What it runs beyond our own requests was sent by another router.
-        is_prefill = view.role == "prefill"
         others = load.num_running + load.num_waiting - max(prefills, streams)
         if others > 0:
-            tokens = max(tokens, load.num_pending_prefill_tokens)
-            if is_prefill:
-                prefills += others
-            else:
-                prefills = max(prefills, tokens > 0)
+            tokens = load.num_pending_prefill_tokens - sum(p.end - p.position for p in spans)
+            count = others if view.role == "prefill" else int(tokens > 0)
+            prefills += count
+            if tokens > 0:
+                spans = spans + [Prefill(0, 0, tokens // count)] * count
+            if view.role != "prefill":
                 streams += others
                 context = max(context, load.used_bytes // (view.row_bytes or 1 << 62))
         view.num_prefills, view.num_streams = prefills, streams
-        per_token = speed.prefill_token + (speed.step + speed.prefill_step) / view.step_tokens
-        view.backlog_seconds = (tokens * per_token + pairs * speed.prefill_pair) * slowdown
+        view.prompts, view.backlog_seconds = (), 0.0
+        if spans:
+            size = view.prompt_step_tokens
+            # Steps run full, so prompts share the price of launching one.
+            launch = (speed.step + speed.prefill_step) / size
+            view.prompts = [(p.rank, _seconds(p, speed, size, launch) * slowdown) for p in spans]
+            view.backlog_seconds = sum(seconds for _, seconds in view.prompts)
         view.stream_seconds = speed.stream_seconds(streams, context) * slowdown
         fullness = 0.0
         if capacity := load.capacity_bytes:
-            ours = self._num_rows * view.row_bytes + self._num_streams * view.rank_bytes(0)
+            num_rows = self._num_rows - self._num_deferred_rows
+            ours = num_rows * view.row_bytes + self._num_streams * view.rank_bytes(0)
             view.free_bytes = capacity - max(ours, load.used_bytes)
             fullness = load.parked_bytes / capacity
         # About what a middling turn would lose here. Among idle workers, the emptiest is first.
@@ -132,5 +147,6 @@ class Ledger:
         )
 
 
-def _add(total: Prefill, work: Prefill, sign: int) -> Prefill:
-    return Prefill(max(0, total[0] + sign * work[0]), max(0, total[1] + sign * work[1]))
+def _seconds(work: Prefill, speed: Speed, step_tokens: int, launch_seconds: float) -> float:
+    kernels = speed.kernel_seconds(work.position, work.end, step_tokens)
+    return kernels + (work.end - work.position) * launch_seconds

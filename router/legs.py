@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from cluster_api.config.admission import AdmissionConfig
+from router.interference import measure_interference
 from router.plans import Need, Source, WorkerView
 
 # Computing again what the cluster holds is charged this many more times: it burns capacity.
@@ -13,6 +14,10 @@ _REPEAT_SECONDS = 0.5
 _DISPLACEMENT = 0.1
 # A worker is handed this many full steps of prefill ahead, so that it never idles.
 _STEPS_AHEAD = 2
+# A prompt that overtakes others still waits for the steps under way, and then shares a full one.
+_OVERTAKING_STEPS = 2.0
+# A pull's order travels with one step, and its result with another.
+_PULL_STEPS = 1.5
 
 
 class Origin(NamedTuple):
@@ -28,6 +33,8 @@ class Leg(NamedTuple):
     source: Source | None
     start: int
     wait_seconds: float
+    ahead_seconds: float
+    """Of that wait, the prompts that the worker finishes first."""
     compute_seconds: float
     seconds: float
     """Until the prompt is computed."""
@@ -49,13 +56,21 @@ def count_resumable(worker: WorkerView, need: Need) -> int:
 
 def step_in_progress_seconds(worker: WorkerView) -> float:
     """How long until the worker next reads its commands."""
-    gap = worker.token_gap_seconds if worker.num_streams else 0.0
-    return (gap + min(worker.backlog_seconds, worker.full_step_seconds)) / 2
+    longest = 0.0
+    for rank in (worker, *worker.lockstep):
+        seconds = rank.token_gap_seconds if rank.num_streams else 0.0
+        if rank.backlog_seconds:
+            seconds += min(rank.backlog_seconds, rank.full_step_seconds)
+        longest = max(longest, seconds)
+    return longest / 2
 
 
 def copy_cost(worker: WorkerView, num_tokens: int) -> float:
     """Of holding rows that another worker holds already."""
-    return _DISPLACEMENT * max(0, num_tokens) * worker.speed.prefill_token
+    seconds = worker.speed.prefill_token
+    if worker.role == "prefill":  # what it evicts went on to a decode worker, and can be pulled
+        seconds = min(seconds, worker.row_bytes * worker.peer.byte)
+    return _DISPLACEMENT * max(0, num_tokens) * seconds
 
 
 def cheapest_leg(
@@ -66,25 +81,36 @@ def cheapest_leg(
     # A prefill worker leaves the last token to the decode worker.
     end = need.num_tokens - (worker.role == "prefill")
     longest = origins[0].source.snapshot.num_tokens if origins else 0
-    num_sharing, backlog = worker.num_prefills, worker.backlog_seconds
-    # Streams may come while a decode worker computes, so one more than it has is counted.
-    streams = weight * (worker.num_streams + 1) if worker.role == "decode" else 0.0
+    speed, slowdown, size = worker.speed, worker.slowdown, worker.prompt_step_tokens
+    around = measure_interference(worker, need)
+    # Beside streams, each step with a prompt is followed by a pause in which only they run.
+    pause = 1 / worker.max_prefill_share - 1 if worker.num_writing else 0.0
+    full_step = worker.full_step_seconds if worker.backlog_seconds or around.lockstep_backlog else 0
 
     def leg(source: Source | None, start: int, delay: float, moving: float) -> Leg:
-        compute = worker.speed.prefill_seconds(start, end, worker.step_tokens) * worker.slowdown
-        # Prompts share each step, so a short one waits for little of a long one, and delays it
-        # by little.
-        overlap = min(backlog, num_sharing * compute)
-        wait = min(backlog, overlap + worker.full_step_seconds)
-        steps = -(-(end - start) // worker.step_tokens)
+        compute = speed.prefill_seconds(start, end, size) * slowdown
+        kernels = min(compute, speed.kernel_seconds(start, end, size) * slowdown)
+        steps, rank = -(-(end - start) // size), (need.priority, need.num_tokens - start)
+        overtaken = [seconds for other, seconds in worker.prompts if other > rank]
+        ahead = max(0.0, worker.backlog_seconds - sum(overtaken))
+        slow_steps = (_OVERTAKING_STEPS + _PULL_STEPS * bool(source)) * full_step
+        wait = ahead + min(max(sum(overtaken), around.lockstep_backlog), slow_steps)
+        wait *= 1 + pause
+        # While two workers have kernels for one device, each runs at half speed.
+        contended = min(kernels, around.device_backlog)
         beside_streams = (steps + 0.5) * worker.stream_seconds
-        seconds = delay + moving + wait + compute + beside_streams
-        work = max(0.0, compute - steps * worker.speed.step * worker.slowdown)
-        on_others = overlap + work * (streams + num_behind + worker.prefill_share)
-        waste = _WASTE * max(0, longest - start) * worker.speed.prefill_token
+        beside_streams += pause * compute * max(0, steps - 1) / max(1, steps)
+        seconds = delay + moving + wait + compute + contended + beside_streams
+        seconds += kernels if around.num_device_streams else 0.0
+        work = max(0.0, compute - steps * speed.step * slowdown)
+        on_prompts = kernels * len(overtaken) + work * (num_behind + worker.prefill_share)
+        on_prompts += contended * around.num_device_prompts
+        on_streams = around.stream_delay_seconds(work, kernels)
+        waste = _WASTE * max(0, longest - start) * speed.prefill_token
         waste += _REPEAT_SECONDS * (min(longest, end) - start > 1)
-        cost = seconds + on_others + waste + copy_cost(worker, longest - rows)
-        return Leg(worker, source, start, wait, compute, seconds, cost)
+        cost = seconds + on_prompts + weight * on_streams + waste
+        cost += copy_cost(worker, longest - rows)
+        return Leg(worker, source, start, wait, ahead * (1 + pause), compute, seconds, cost)
 
     best = leg(None, own, 0.0, 0.0)
     for source, delay in origins:
@@ -97,16 +123,13 @@ def cheapest_leg(
 
 
 def window_seconds(worker: WorkerView, config: AdmissionConfig) -> float:
-    """The backlog up to which a worker is handed any prompt."""
+    """A worker is handed a prompt that would wait there behind no more than this."""
     window = _STEPS_AHEAD * worker.full_step_seconds
     return min(window, config.first_token_seconds / 4) if config.first_token_seconds else window
 
 
 def can_start(leg: Leg, config: AdmissionConfig) -> bool:
-    """A worker gets little work ahead, except for prompts far shorter than those it has."""
-    worker, window = leg.worker, window_seconds(leg.worker, config)
-    if worker.num_prefills >= worker.max_running:
+    """A worker gets little work ahead, except for prompts that would overtake what it has."""
+    if leg.worker.num_prefills >= leg.worker.max_running:
         return False
-    overlap = worker.num_prefills * leg.compute_seconds
-    is_shorter = worker.num_prefills <= 2 and 2 * overlap <= worker.backlog_seconds
-    return min(worker.backlog_seconds, overlap) <= window or is_shorter
+    return leg.ahead_seconds <= window_seconds(leg.worker, config)

@@ -13,6 +13,7 @@ from cluster_api.config.admission import AdmissionConfig
 from cluster_api.proto.generation_pb2 import ROUTE_AUTO, ROUTE_DISAGGREGATED, ROUTE_LOCAL
 from router import legs
 from router.index import POOL_PREFIX
+from router.interference import refuses_long_prompts
 from router.legs import Leg, Origin
 from router.plans import Need, Plan, Source, WorkerView
 
@@ -131,13 +132,23 @@ def _options(
     for decode in members.decode:
         own = decode.speed.stream_seconds(1, need.num_tokens) * decode.slowdown
         gap = decode.token_gap_seconds + own
+        backlog, num_streams = decode.backlog_seconds, decode.num_streams
+        added = own * num_streams
+        if ranks := decode.lockstep:
+            # The slowest rank sets the pace, so a stream on any other costs the group nothing.
+            slowest = max(rank.token_gap_seconds for rank in ranks)
+            num_streams += sum(rank.num_streams for rank in ranks)
+            added = max(added, min(own, gap - slowest) * num_streams)
+            gap, backlog = max(gap, slowest), max(backlog, *(r.backlog_seconds for r in ranks))
         # Its own answer's duration, and what it adds to the other answers'.
-        answer = weight * need.num_output_tokens * (gap + own * decode.num_streams)
-        answer += weight * decode.backlog_seconds
+        answer = weight * need.num_output_tokens * (gap + added)
+        answer += weight * backlog
         if remote is None or need.route != ROUTE_DISAGGREGATED:
             leg = legs.cheapest_leg(decode, need, origins, 0.0, weight)
-            is_full = _is_full(decode, need, gap, leg.compute_seconds, config)
-            yield _Option(is_full, leg.cost + answer, leg.seconds, leg, decode)
+            is_long = need.num_tokens - leg.start > decode.step_tokens
+            if not (remote and is_long and refuses_long_prompts(decode, need)):
+                is_full = _is_full(decode, need, gap, leg.compute_seconds, config)
+                yield _Option(is_full, leg.cost + answer, leg.seconds, leg, decode)
         if remote is not None:
             rows = legs.count_rows(decode, need)
             handoff = _handoff_seconds(remote, decode, need.num_tokens - 1 - rows) + gap
@@ -180,7 +191,7 @@ def _explain(best: _Option, rival: _Option | None, need: Need) -> str:
         is_obeyed = best.is_local == (need.route == ROUTE_LOCAL)
         why = "forced" if is_obeyed else "no prefill worker can take it"
     elif rival is None:
-        why = "no prefill worker can take it"
+        why = "no prefill worker can take it" if best.is_local else "too long for a decoder in use"
     else:
         other = "disaggregated" if best.is_local else "local"
         why = f"{rival.cost - best.cost:.3f} s cheaper than {other}"

@@ -1,6 +1,6 @@
 """What placement is given, and what it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cluster_api.proto.generation_pb2 import ROUTE_AUTO, Route
@@ -32,8 +32,14 @@ class WorkerView:
     num_prefills: int = 0
     backlog_seconds: float = 0.0
     """Of prefill that it has been given and has not done."""
+    prompts: Sequence[tuple[tuple[int, float], float]] = ()
+    """Those in the backlog: each one's `Prefill.rank`, and its seconds."""
     num_streams: int = 0
     """Answers that it is writing, or will be once their prefills end."""
+    num_unstarted: int = 0
+    """Of those, the ones whose prefills have not ended."""
+    num_returning: float = 0.0
+    """Sessions that it answered lately, and whose next turns are expected."""
     stream_seconds: float = 0.0
     """What those add to each step."""
     prefill_share: float = 0.0
@@ -44,6 +50,21 @@ class WorkerView:
     """On one rank. Parked snapshots count as free."""
     pressure: float = 0.0
     """Orders workers that hold the same, from the most to the least inviting."""
+    max_prefill_share: float = 0.5
+    """Of its time, what steps with a prompt may take while it has streams."""
+    same_device: Sequence["WorkerView"] = field(default=(), repr=False)
+    """The other workers that take turns on its GPUs."""
+    lockstep: Sequence["WorkerView"] = field(default=(), repr=False)
+    """The other data-parallel ranks of its group. Every step lasts as long as the slowest's."""
+
+    @property
+    def num_writing(self) -> int:
+        return self.num_streams - self.num_unstarted
+
+    @property
+    def prompt_step_tokens(self) -> int:
+        """The most prompt that it computes in one step, as things stand."""
+        return max(1, self.step_tokens // 2) if self.num_writing else self.step_tokens
 
     @property
     def token_gap_seconds(self) -> float:
@@ -52,7 +73,8 @@ class WorkerView:
 
     @property
     def full_step_seconds(self) -> float:
-        return self.speed.prefill_seconds(0, self.step_tokens, self.step_tokens) * self.slowdown
+        count = self.prompt_step_tokens
+        return self.speed.prefill_seconds(0, count, count) * self.slowdown
 
     def rank_bytes(self, num_tokens: int) -> int:
         """Rows are replicated on every rank, and the state is split."""
@@ -72,6 +94,7 @@ class Need:
     """Tokens whose rows a worker has, perhaps with no state at their end."""
     num_queued: int = 0
     """Requests that wait behind it."""
+    priority: int = 0
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ import logging
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.proto.generation_pb2 import ROUTE_LOCAL
 from cluster_api.proto.worker_pb2 import Command, Report
+from router.backlog import Prefill
 from router.cost import CostModel
 from router.fleet import Fleet, Worker
 from router.history import PromptHistory
 from router.index import POOL_PREFIX, Resumable, SnapshotIndex
-from router.ledger import Ledger, Prefill, Stream
+from router.ledger import Ledger, Stream
 from router.placement import place
 from router.plans import Need, Plan, WorkerView
 from router.ticket import Entry
@@ -17,6 +18,8 @@ from router.ticket import Entry
 logger = logging.getLogger(__name__)
 
 _NOTHING = Resumable(0, b"")
+# A decode worker takes memory for a handoff this many steps before its prefill ends.
+_RESERVE_STEPS = 2
 
 
 class Survey:
@@ -53,6 +56,7 @@ class Survey:
             kind = worker.group, worker.hello.tensor_parallel_size
             model = self._models[kind] = self._models.get(kind) or CostModel(worker.hello)
             ledger = self.ledgers[worker] = Ledger(worker.hello, worker.group, model, now)
+            self._relate(worker)
         if report.HasField("hello"):
             ledger.describe(report.hello)
             self.index.forget(worker.id)
@@ -70,7 +74,25 @@ class Survey:
 
     def on_leave(self, worker: Worker) -> None:
         self.index.forget(worker.id)
-        self.ledgers.pop(worker, None)
+        if ledger := self.ledgers.pop(worker, None):
+            gone = ledger.view
+            for view in (*gone.same_device, *gone.lockstep):
+                view.same_device = [other for other in view.same_device if other is not gone]
+                view.lockstep = [other for other in view.lockstep if other is not gone]
+
+    def _relate(self, worker: Worker) -> None:
+        """Introduce a newcomer to the workers that it slows down, and that slow it down."""
+        view, domain = self.ledgers[worker].view, worker.hello.failure_domain
+        devices = set(worker.hello.devices)
+        for other, ledger in self.ledgers.items():
+            if other is worker:
+                continue
+            if domain and domain == other.hello.failure_domain:
+                view.lockstep = [*view.lockstep, ledger.view]
+                ledger.view.lockstep = [*ledger.view.lockstep, view]
+            elif devices and not devices.isdisjoint(other.hello.devices):
+                view.same_device = [*view.same_device, ledger.view]
+                ledger.view.same_device = [*ledger.view.same_device, view]
 
     def assess(self, entry: Entry, num_queued: int, is_new: bool) -> tuple[Need, Plan | None]:
         """The best plan as things stand. A new prompt enters the history."""
@@ -79,12 +101,12 @@ class Survey:
         if is_new:
             entry.seen = self.history.record(keys, max(resumable.values(), default=_NOTHING)[0])
         if entry.is_scored:
-            need = Need(len(keys), entry.num_output_tokens, ROUTE_LOCAL)
+            need = Need(len(keys), entry.num_output_tokens, ROUTE_LOCAL, priority=request.priority)
         else:
             rows = dict.fromkeys(self.index.holders(entry.seen.key), entry.seen.num_tokens)
             size = len(keys), entry.num_output_tokens
             route = ROUTE_LOCAL if entry.ticket.is_suspect else request.route
-            need = Need(*size, route, resumable, rows, num_queued)
+            need = Need(*size, route, resumable, rows, num_queued, request.priority)
         views = self.views()
         draining = [ledger.view for worker, ledger in self.ledgers.items() if worker.is_draining]
         if entry.ticket.weights is not None:
@@ -99,10 +121,15 @@ class Survey:
         first, decode = (
             self.ledgers[workers[i]] for i in (plan.prefill or plan.decode, plan.decode)
         )
-        entry.prefill = first, Prefill(end - start, (end - start) * (start + end) // 2)
-        entry.stream = decode, Stream(end, need.resumable.get(plan.decode, _NOTHING))
+        is_long = end - start > _RESERVE_STEPS * first.view.step_tokens
+        shared = need.resumable.get(plan.decode, _NOTHING)
+        stream = Stream(end, shared, is_long and first is not decode)
+        entry.prefill, entry.stream = (first, Prefill(need.priority, start, end)), (decode, stream)
         first.begin_prefill(entry.prefill[1])
-        decode.count_stream(entry.stream[1], 1)
+        decode.count_stream(stream, 1)
+        decode.count_unstarted(stream, 1)
+        if shared.num_tokens:
+            decode.count_returning(-1)
         checkpoints = entry.ticket.request.checkpoints
         for branch in self.history.branches(entry.keys, start):
             if branch not in checkpoints:

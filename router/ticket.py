@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from cluster_api.keys import PrefixKeys
 from cluster_api.proto import generation_pb2 as pb
+from router.backlog import Prefill
 from router.history import Seen
-from router.ledger import Ledger, Prefill, Stream
+from router.ledger import Ledger, Stream
 from router.plans import Plan
 
 
@@ -45,6 +46,8 @@ class Entry:
     """How long it holds up the queue behind it."""
     is_outnumbered: bool = False
     """Another tenant asks far more often than its own."""
+    compute_seconds: float = 0.0
+    """Of its prefill, as last planned."""
     due_at: float = 0.0
     """Orders one tenant's requests of one priority."""
     prefill: tuple[Ledger, Prefill] | None = None

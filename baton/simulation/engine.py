@@ -138,6 +138,9 @@ class Engine:
             end = min((cut for cut in job.cuts if job.position < cut < end), default=end)
             step.num_prefill_tokens += end - job.position
             step.num_prefill_pairs += (end - job.position) * (end + job.position) // 2
+            if end - job.position > 1:
+                step.num_chunks += 1
+                step.num_history_tokens += job.position
             budget, job.position = budget - (end - job.position), end
             advanced.append(job)
             if not budget:

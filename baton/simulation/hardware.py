@@ -24,6 +24,7 @@ class Machine(Section):
     prefill_step_seconds: _Rate = 0.0
     prefill_token_seconds: _Positive = 5e-5
     prefill_pair_seconds: _Rate = 1.8e-10
+    history_token_seconds: _Rate = 0.0
     decode_seconds: _Rate = 3e-4
     decode_pair_seconds: _Rate = 4.6e-9
     pull_seconds: _Rate = 0.005
@@ -46,7 +47,8 @@ class Machine(Section):
     def speed(self) -> Speed:
         prefill = self.prefill_token_seconds, self.prefill_pair_seconds
         decode = self.decode_seconds, self.decode_pair_seconds
-        return Speed(self.step_seconds, *prefill, *decode, self.prefill_step_seconds)
+        chunk = self.prefill_step_seconds, self.history_token_seconds
+        return Speed(self.step_seconds, *prefill, *decode, *chunk)
 
     def link(self, is_pool: bool) -> Link:
         if is_pool:

@@ -125,6 +125,14 @@ def test_long_prefills_do_not_hold_a_short_one_behind_them():
     assert desk.ask(text(200, 9), **forced).plan.first_token_seconds < 2
 
 
+def test_a_short_request_passes_any_number_of_overdue_long_ones():
+    desk, forced = Desk("p", "d"), {"route": pb.ROUTE_DISAGGREGATED}
+    long = [desk.ask(text(30_000, seed), **forced) for seed in range(12)]
+    desk.wait(300)
+    assert desk.ask(text(200, 99), **forced).plan
+    assert sum(bool(call.plan) for call in long) == 1
+
+
 def test_a_long_queue_leaves_no_prefill_worker_idle():
     desk = Desk("p", "d")
     calls = [desk.ask(text(2000, seed)) for seed in range(30)]

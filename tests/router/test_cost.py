@@ -7,14 +7,17 @@ from cluster_api.proto.worker_pb2 import Hello, PullResult, Step
 from router.cost import CostModel, Speed, amounts_of
 from tests.support.routing import Desk
 
-CPU = Speed(0.012, 1 / 1200, 1e-7, 0.002, 1e-6)
+CPU = Speed(0.012, 1 / 1200, 1e-7, 0.002, 1e-6, 0, 0)
 GPU = Speed(0.004, 1 / 30_000, 1e-10, 5e-5, 1e-9)
+DEEP = Speed(0.007, 1.2e-5, 3.7e-10, 1e-4, 8e-9, 0.12, 2.7e-7)
 
 
 def step_on(speed, start=0, count=0, decodes=0, factor=1.0):
     step = Step(
         num_prefill_tokens=count,
         num_prefill_pairs=count * (2 * start + count) // 2,
+        num_chunks=int(count > 1),
+        num_history_tokens=start * (count > 1),
         num_decodes=decodes,
         num_decode_pairs=decodes * 3000,
     )
@@ -52,11 +55,33 @@ def test_small_prompts_outside_the_captured_graphs_do_not_make_decoding_look_slo
     assert model.speed.prefill_seconds(8000, 8080, 4096) == pytest.approx(0.018, rel=0.15)
 
 
+def test_a_prompts_last_token_does_not_lower_the_price_of_a_step_with_a_prompt():
+    model = CostModel(Hello(devices=["gpu"], max_step_tokens=8192))
+    for start in range(40_000, 130_000, 10_000):
+        last = Step(num_prefill_tokens=1, num_prefill_pairs=start, seconds=0.009)
+        for step in (step_on(DEEP, start, 700), last, last):
+            model.observe_step(step, now=0)
+    expected = DEEP.prefill_seconds(60_000, 60_050, 8192)
+    assert model.speed.prefill_seconds(60_000, 60_050, 8192) == pytest.approx(expected, rel=0.15)
+
+
+@pytest.mark.parametrize("factor", [0.3, 1, 3])
+def test_one_cold_prompt_and_five_turns_calibrate_a_deep_model(factor):
+    model = CostModel(Hello(devices=["gpu"], max_step_tokens=8192))
+    chunks = [(start, 8192) for start in range(0, 65_536, 8192)]
+    for start, count in chunks + [(66_000 + 3000 * i, 300 * (i + 1)) for i in range(5)]:
+        for step in (step_on(DEEP, start, count, 0, factor), step_on(DEEP, 0, 0, 1, factor)):
+            model.observe_step(step, now=0)
+    for span in ((0, 100_000, 8192), (0, 100_000, 4096), (90_000, 90_500, 8192)):
+        expected = factor * DEEP.prefill_seconds(*span)
+        assert model.speed.prefill_seconds(*span) == pytest.approx(expected, rel=0.25)
+
+
 @pytest.mark.parametrize("seconds", [30.0, 0.0, -1.0, float("nan"), float("inf")])
 def test_one_wild_timing_changes_nothing(seconds):
     model = CostModel(Hello(role="prefill", max_step_tokens=16_384))
     guess = model.speed
-    model.observe_step(Step(num_prefill_tokens=1000, seconds=seconds), now=0)
+    model.observe_step(Step(num_prefill_tokens=1000, num_chunks=1, seconds=seconds), now=0)
     assert model.speed == guess
 
 

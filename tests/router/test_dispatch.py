@@ -118,7 +118,7 @@ def test_slowing_one_prefill_worker_moves_only_its_own_sessions():
     def next_turns(slowdown):
         for name in names * 20:
             seconds = 0.5 * (slowdown if name == "p0" else 1)
-            desk.report(name, step=Step(num_prefill_tokens=1000, seconds=seconds))
+            desk.report(name, step=Step(num_prefill_tokens=1000, num_chunks=1, seconds=seconds))
         for seed in range(len(homes)):
             call = desk.ask(sibling(seed) + text(200, slowdown), route=pb.ROUTE_DISAGGREGATED)
             desk.finish(call)

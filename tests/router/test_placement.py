@@ -153,6 +153,6 @@ def test_the_inter_token_target_limits_a_decode_worker():
 
 
 def test_the_reason_gives_the_path_the_margin_and_the_reuse():
-    reason = plan_for({"p": {}, "d": BUSY}, 100_000, {"d": 80_000}).reason
+    reason = plan_for({"p": {}, "d": BUSY}, 100_000, {"d": 95_000}).reason
     assert reason.startswith("disaggregated (") and "s cheaper than local" in reason
-    assert "p pulls 80000 tokens from d and computes 20000" in reason
+    assert "p pulls 95000 tokens from d and computes 5000" in reason

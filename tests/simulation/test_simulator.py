@@ -40,8 +40,8 @@ def test_one_request_takes_what_the_hardware_says():
     hardware = Hardware(decode=machine, frontend_seconds=0.5)
     session = Session("", (Turn((Span(0, 1001),), Span(1, 11)),))
     (outcome,) = run([session], 0, 1, hardware=hardware, policy=Policy.STICKY)
-    # Two steps, because a state is kept before the last token.
-    assert outcome.first_token_seconds == pytest.approx(1.001 + 2 * 0.01 + 0.5)
+    # Two steps, because a state is kept before the last token, which costs what a stream's does.
+    assert outcome.first_token_seconds == pytest.approx(1.0 + 2 * 0.01 + 0.5)
     assert outcome.inter_token_seconds == pytest.approx(0.01)
 
 

@@ -62,7 +62,7 @@ class Desk:
         count = view.step_tokens
         size = {"num_prefill_tokens": count, "num_prefill_pairs": count * count // 2}
         for _ in range(3):
-            self.report(name, step=Step(**size, seconds=view.full_step_seconds))
+            self.report(name, step=Step(**size, num_chunks=1, seconds=view.full_step_seconds))
 
     def park(self, name, tokens):
         self.report(name, stored=[snapshot(tokens)])
