@@ -15,7 +15,7 @@ from engine_host.drain import Drain
 from engine_host.engine import Engine
 from engine_host.outputs import to_output
 from engine_host.prober import Prober
-from engine_host.probes import canary_probe, to_canary, warm_up_rounds
+from engine_host.probes import canary_probe, measure_canary, to_canary, warm_up_rounds
 from engine_host.reporter import HEARTBEAT_SECONDS, Reporter
 from engine_host.requests import RequestBuilder
 from engine_host.session import RouterSession
@@ -68,7 +68,9 @@ class Host:
             is_cpu = self._engine.vllm_config.device_config.device_type == "cpu"
             for submits in warm_up_rounds(self._hello, is_cpu):
                 self._run_round(submits)
-        self._hello.first_canary.CopyFrom(to_canary(self._run_round([self._canary()])))
+            self._hello.first_canary.CopyFrom(measure_canary(self._canary, self._run_round))
+        else:
+            self._hello.first_canary.CopyFrom(to_canary(self._run_round([self._canary()])))
         while self._engine.has_work:
             self._advance()
         self._evict_parked()
@@ -80,7 +82,7 @@ class Host:
             self._advance()
             if (outputs := self._prober.take_outputs()) is not None:
                 for session in self._sessions:
-                    session.report.canary.CopyFrom(to_canary(outputs))
+                    session.report.canary.CopyFrom(to_canary(outputs, self._prober.ran_alone))
             if self._engine.group and self._engine.group.is_any_leaving:
                 self.drain()  # data-parallel ranks cannot run without each other
             if self._drain:

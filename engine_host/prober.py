@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import chain
 
 from vllm.v1.request import RequestStatus
 
@@ -9,6 +10,7 @@ from cluster_api.proto.generation_pb2 import Output
 from cluster_api.proto.worker_pb2 import Load, Submit
 from engine_host.attempts import Attempts
 from engine_host.engine import Engine
+from engine_host.probes import PROBE_PREFIX
 from engine_host.requests import RequestBuilder
 from engine_host.session import RouterSession
 from kv_transfer.retention import Reason
@@ -22,10 +24,14 @@ class Prober:
     def __init__(self, engine: Engine, attempts: Attempts, builder: RequestBuilder) -> None:
         self._scheduler, self._attempts, self._builder = engine.scheduler, attempts, builder
         self._session = RouterSession(lambda report: None)
+        # Data-parallel ranks share their experts' batches, and each sees only its own requests.
+        self._has_peers = engine.vllm_config.parallel_config.data_parallel_size > 1
         self.is_running = False
+        self.ran_alone = False
+        """Whether the latest round has had the engine to itself."""
 
     def start(self, submits: Sequence[Submit]) -> None:
-        self.is_running = True
+        self.is_running, self.ran_alone = True, not self._has_peers and self._is_alone()
         for submit in submits:
             try:
                 prepared = self._builder.prepare(submit)
@@ -37,7 +43,9 @@ class Prober:
             self._attempts.submit(self._session, prepared)
 
     def take_outputs(self) -> list[Output] | None:
-        """A round's outputs, once, when it has ended."""
+        """A round's outputs, once, when it has ended. Call after every step."""
+        if self.is_running and self.ran_alone:
+            self.ran_alone = self._is_alone()
         if not self.is_running or self._attempts.of_session(self._session):
             return None
         ended, self._session = self._session, RouterSession(lambda report: None)
@@ -60,3 +68,8 @@ class Prober:
             tables = self._scheduler.kv_cache_manager.get_blocks(attempt_id).blocks
             num_blocks = sum(not block.is_null for table in tables for block in table)
             load.used_bytes -= min(load.used_bytes, num_blocks * block_bytes)
+
+    def _is_alone(self) -> bool:
+        """A request that came and went within the last step is still among the finished."""
+        present = chain(self._scheduler.requests, self._scheduler.finished_req_ids)
+        return all(request_id.startswith(PROBE_PREFIX) for request_id in present)

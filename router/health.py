@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from cluster_api.config.health import HealthConfig
 from cluster_api.proto.worker_pb2 import Canary, Command, Report
-from router.canary import default_tolerance, judge
+from router.canary import fixed_tolerance, judge
 from router.fleet import Fleet, Worker
 
 # Canaries in a row, wrong or right, that take a worker out or bring it back.
@@ -71,7 +71,7 @@ class Health:
             for other in self._fleet.connected()
             if other is not worker and other.group == worker.group
         ]
-        tolerance = self._config.canary_tolerance or default_tolerance(worker.hello.traits)
+        tolerance = self._config.canary_tolerance or fixed_tolerance(worker.hello.traits)
         return judge(latest, worker.hello.first_canary, peers, tolerance)
 
     def _condemn(self, worker: Worker, fault: str) -> None:

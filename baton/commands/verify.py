@@ -1,6 +1,7 @@
 """`baton verify`."""
 
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Annotated
@@ -12,13 +13,11 @@ from rich.text import Text
 
 from baton import options
 from baton.client import GatewayClient
-from baton.parity import Comparison, check_length, lengths_around_block_edges
+from baton.verify.cases import NUM_ANSWER_TOKENS, Case, CaseResult, CaseRunner, lengths_around_block_edges
+from baton.verify.verdicts import Verdict, judge_by_noise, judge_by_tolerance
 from cluster_api.errors import UserError
 
-_NUM_ANSWER_TOKENS = 12
-# In 16 bits, a result depends on how a prompt was chunked and what shared its batch.
-_TOLERANCES = {"float32": 1e-4}
-_LOW_PRECISION_TOLERANCE = 0.15
+_FLOAT32_TOLERANCE = 1e-4
 
 
 def register(app: typer.Typer) -> None:
@@ -30,9 +29,9 @@ def verify(
     url: options.Url = options.DEFAULT_URL,
     api_key: options.ApiKey = None,
     tolerance: Annotated[
-        float | None, typer.Option(min=0, help="On logprobs. By default, from the model's dtype.")
+        float | None, typer.Option(min=0, help="On logprobs. By default 1e-4 in float32, and otherwise measured.")
     ] = None,
-    concurrency: Annotated[int, typer.Option(min=1, help="Lengths checked at once.")] = 1,
+    concurrency: Annotated[int | None, typer.Option(min=1, help="Prompts checked at once. By default 1, or 4 if noise is measured.")] = None,
     chaos: Annotated[
         bool, typer.Option("--chaos", help="Start a cluster, and break it under load.")
     ] = False,
@@ -55,33 +54,52 @@ def verify(
     workers = [worker for worker in client.cluster()["workers"] if worker["state"] == "ready"]
     if not workers:
         raise UserError("no worker is ready")
-    if tolerance is None:
-        dtypes = {worker["traits"]["dtype"] for worker in workers}
-        tolerance = max(_TOLERANCES.get(dtype, _LOW_PRECISION_TOLERANCE) for dtype in dtypes)
-    room = min(worker["max_tokens"] for worker in workers) - 4 * _NUM_ANSWER_TOKENS
+    if tolerance is None and all(worker["traits"]["dtype"] == "float32" for worker in workers):
+        tolerance = _FLOAT32_TOLERANCE
+    room = min(worker["max_tokens"] for worker in workers) - 4 * NUM_ANSWER_TOKENS
     lengths = lengths_around_block_edges({worker["block_size"] for worker in workers}, room)
+    if not lengths:
+        raise UserError("the workers' context is too short to verify: raise --max-model-len")
     can_split = any(worker["role"] == "prefill" for worker in workers)
-    model = client.model()["id"]
-    with ThreadPoolExecutor(concurrency) as threads:
-        groups = threads.map(
-            lambda n: check_length(client, model, n, can_split, tolerance, _NUM_ANSWER_TOKENS),
-            lengths,
-        )
-        results = [result for group in groups for result in group]
-    num_failed = sum(bool(result.problem) for result in results)
+    runner = CaseRunner(client, client.model()["id"], can_split, measures_noise=tolerance is None)
+    with ThreadPoolExecutor(concurrency or (4 if tolerance is None else 1)) as threads:
+
+        def run(cases: Sequence[Case]) -> list[CaseResult]:
+            return list(threads.map(runner, cases))
+
+        if tolerance is None:
+            verdict = judge_by_noise(run, lengths)
+        else:
+            verdict = judge_by_tolerance(run, lengths, tolerance)
+    is_ok = not any(check.problem for check in verdict.checks)
     if as_json:
-        checks = [asdict(result) for result in results]
-        print(json.dumps({"ok": not num_failed, "tolerance": tolerance, "checks": checks}))
+        print(json.dumps({"ok": is_ok, **asdict(verdict)}))
     else:
-        Console().print(_table(results))
-        print(f"{len(results) - num_failed} of {len(results)} match, within {tolerance:g}")
-    raise typer.Exit(1 if num_failed else 0)
+        Console().print(_table(verdict))
+        print(_summary(verdict))
+    raise typer.Exit(0 if is_ok else 1)
 
 
-def _table(results: list[Comparison]) -> Table:
-    table = Table("path", "prompt", "cached", "equal tokens", "logprob error", "result", box=None)
-    for each in results:
-        counts = each.num_prompt_tokens, each.num_cached_tokens, each.num_equal_tokens
-        verdict = Text(each.problem or "ok", "red" if each.problem else "green")
-        table.add_row(each.path, *map(str, counts), f"{each.max_logprob_error:.1e}", verdict)
+def _table(verdict: Verdict) -> Table:
+    errors = ["RMS error", "limit"] if verdict.noise else ["equal tokens", "logprob error"]
+    table = Table("path", "prompt", "cached", *errors, "result", box=None)
+    for each in verdict.checks:
+        path = each.path + (f", {each.num_state_probes} probes" if each.num_state_probes else "")
+        if verdict.noise:
+            errors = [f"{each.rms_logprob_error:.3f}", f"{each.limit:.3f}"]
+        else:
+            errors = [str(each.num_equal_tokens), f"{each.max_logprob_error:.1e}"]
+        passed = "ok" if each.rms_logprob_error else "ok, exact"
+        result = Text(each.problem or passed, "red" if each.problem else "green")
+        table.add_row(path, str(each.num_prompt_tokens), str(each.num_cached_tokens), *errors, result)
     return table
+
+
+def _summary(verdict: Verdict) -> str:
+    count = f"{sum(not check.problem for check in verdict.checks)} of {len(verdict.checks)} match"
+    if not verdict.noise:
+        return f"{count}, within {verdict.tolerance:g}"
+    return (
+        f"{count}. Measured noise: {verdict.noise['random']:.3f} on random prompts, "
+        f"{verdict.noise['state_probe']:.3f} on state probes"
+    )

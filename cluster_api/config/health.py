@@ -13,7 +13,7 @@ class HealthConfig(Section):
     canary_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 10.0
     """How often each worker answers the canary prompt. 0 turns periodic canaries off."""
     canary_tolerance: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """On logprobs. By default 0.01 in float32, and 0.5 in any narrower type."""
+    """On logprobs. By default 0.01 in float32, and otherwise from each worker's measured noise."""
     failover_seconds: Seconds = 60.0
     """How long an interrupted request waits for another worker or router before it fails."""
     drain_seconds: Seconds = 60.0

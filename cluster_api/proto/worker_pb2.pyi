@@ -428,16 +428,32 @@ class Canary(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STEPS_FIELD_NUMBER: _builtins.int
+    RAN_ALONE_FIELD_NUMBER: _builtins.int
+    IS_REPEATABLE_FIELD_NUMBER: _builtins.int
+    NOISE_FIELD_NUMBER: _builtins.int
+    ran_alone: _builtins.bool
+    """No other request shared its steps."""
+    is_repeatable: _builtins.bool
+    """The rest is measured during warm-up, for the first canary only.
+    Run alone again, it gave the same numbers.
+    """
+    noise: _builtins.float
+    """The RMS error of its logprobs when it was cut into other chunks, or shared a batch.
+    0 if unknown.
+    """
     @_builtins.property
     def steps(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.Logprobs]: ...
     def __init__(
         self,
         *,
         steps: _abc.Iterable[_generation_pb2.Logprobs] | None = ...,
+        ran_alone: _builtins.bool = ...,
+        is_repeatable: _builtins.bool = ...,
+        noise: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_repeatable", b"is_repeatable", "noise", b"noise", "ran_alone", b"ran_alone", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

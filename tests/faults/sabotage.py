@@ -17,6 +17,7 @@ from engine_host.engine import Engine
 from engine_host.host import Host
 from k3_cpu.model.causal_lm import K3ForCausalLM
 from kv_transfer.pool.orders import PoolOrders
+from kv_transfer.pull import Pull
 from kv_transfer.transport import Transport
 from tests.support.cluster import freeze
 
@@ -83,6 +84,23 @@ def read(original, *args):
         case ["slow", "reads"]:
             time.sleep(1)
     return original(*args)
+
+
+@wrap(Pull, "run")
+def run(original, pull):
+    """`zero state 0.5` clears the middle KDA layer's state, after the checksums have passed."""
+    report = original(pull)
+    match order().split():
+        case ["zero", "state", depth] if not report.error:
+            memory = pull._memory
+            layers = [
+                span
+                for span in memory.state_spans(pull._job.blocks)
+                if memory.layout.regions[span[0]].name.endswith(".recurrent")
+            ]
+            layers[round(float(depth) * (len(layers) - 1))].data.zero_()
+            pull._finish_device_work()
+    return report
 
 
 @wrap(Attempts, "submit")

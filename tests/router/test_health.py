@@ -3,12 +3,13 @@ import math
 import pytest
 
 from cluster_api.proto import generation_pb2 as pb
-from cluster_api.proto.worker_pb2 import Report
+from cluster_api.proto.worker_pb2 import Canary, Report
 from router.canary import agree
 from tests.support.scripted import GOOD_CANARY, Stage, canary, right_answer
 
 WRONG = canary({9: -0.1, 1: -5.0}, {9: -0.1, 3: -5.0})
 NAN = canary({1: math.nan, 2: math.nan}, {3: -0.1, 4: -3.0})
+DRIFTED = canary({1: -1.1, 2: -1.5}, {3: -0.6, 4: -2.4})
 ROUNDED = canary({1: -0.6, 2: -1.9}, {3: -0.15, 4: -2.8})
 
 
@@ -67,6 +68,28 @@ def test_one_odd_canary_is_not_enough(stage):
 def test_tolerance_follows_the_dtype(dtype, state):
     stage = Stage()
     stage.add("a", dtype=dtype).canary = ROUNDED
+    stage.run(30)
+    assert stage.states() == {"a": state}
+
+
+@pytest.mark.parametrize(
+    ("noise", "is_repeatable", "ran_alone", "latest", "state"),
+    [
+        (0.02, True, False, DRIFTED, "unhealthy"),
+        (0.25, True, False, DRIFTED, "ready"),
+        (0.25, True, False, WRONG, "unhealthy"),
+        (0.25, True, True, ROUNDED, "unhealthy"),
+        (0.25, True, True, GOOD_CANARY, "ready"),
+        (0.25, False, True, ROUNDED, "ready"),
+    ],
+)
+def test_canary_is_held_to_the_measured_noise_and_is_exact_when_alone(
+    noise, is_repeatable, ran_alone, latest, state
+):
+    stage = Stage()
+    first = Canary(steps=GOOD_CANARY.steps, noise=noise, is_repeatable=is_repeatable)
+    worker = stage.add("a", first_canary=first, dtype="bfloat16")
+    worker.canary = Canary(steps=latest.steps, ran_alone=ran_alone)
     stage.run(30)
     assert stage.states() == {"a": state}
 

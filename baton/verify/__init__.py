@@ -1,0 +1,1 @@
+"""`baton verify`: whether an answer is the same however its prompt reaches a decode worker."""
