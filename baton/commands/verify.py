@@ -13,7 +13,13 @@ from rich.text import Text
 
 from baton import options
 from baton.client import GatewayClient
-from baton.verify.cases import NUM_ANSWER_TOKENS, Case, CaseResult, CaseRunner, lengths_around_block_edges
+from baton.verify.cases import (
+    NUM_ANSWER_TOKENS,
+    Case,
+    CaseResult,
+    CaseRunner,
+    lengths_around_block_edges,
+)
 from baton.verify.verdicts import Verdict, judge_by_noise, judge_by_tolerance
 from cluster_api.errors import UserError
 
@@ -29,9 +35,17 @@ def verify(
     url: options.Url = options.DEFAULT_URL,
     api_key: options.ApiKey = None,
     tolerance: Annotated[
-        float | None, typer.Option(min=0, help="On logprobs. By default 1e-4 in float32, and otherwise measured.")
+        float | None,
+        typer.Option(
+            min=0, help="On logprobs. By default 1e-4 in float32, and otherwise measured."
+        ),
     ] = None,
-    concurrency: Annotated[int | None, typer.Option(min=1, help="Prompts checked at once. By default 1, or 4 if noise is measured.")] = None,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Prompts checked at once. By default 1, or 4 if noise is measured."
+        ),
+    ] = None,
     chaos: Annotated[
         bool, typer.Option("--chaos", help="Start a cluster, and break it under load.")
     ] = False,
@@ -91,7 +105,9 @@ def _table(verdict: Verdict) -> Table:
             errors = [str(each.num_equal_tokens), f"{each.max_logprob_error:.1e}"]
         passed = "ok" if each.rms_logprob_error else "ok, exact"
         result = Text(each.problem or passed, "red" if each.problem else "green")
-        table.add_row(path, str(each.num_prompt_tokens), str(each.num_cached_tokens), *errors, result)
+        table.add_row(
+            path, str(each.num_prompt_tokens), str(each.num_cached_tokens), *errors, result
+        )
     return table
 
 

@@ -104,7 +104,9 @@ class CaseRunner:
             answer = [step.token_id for step in first.steps]
             longer = prompt + answer + generator.choices(_TOKEN_IDS, k=20)
             turn, whole = run(longer, "disaggregated", salt), run(longer, "local")
-            paths.append(_compare("next turn", len(longer), turn, whole, None, unless_resumed(turn)))
+            paths.append(
+                _compare("next turn", len(longer), turn, whole, None, unless_resumed(turn))
+            )
         return CaseResult(case, paths, _control_error(cold, control))
 
     def _ask(self, prompt: list[int], route: str, salt: str, fields: dict[str, Any]) -> Answer:

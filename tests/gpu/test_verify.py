@@ -112,4 +112,4 @@ def test_one_zeroed_state_fails(cluster, depth):
 def test_no_canary_took_a_worker_out(cluster):
     time.sleep(5)  # for canaries that run alone, and so must be exact
     assert len(cluster.workers()) == 2
-    assert "its canary" not in "".join(log.read_text() for log in cluster.folder.glob("*.log"))
+    assert cluster.metric("baton_worker_departures_total", cause="unhealthy") == 0
