@@ -9,6 +9,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from baton.client import GatewayClient
+from baton.gpus import are_peers
 from baton.ranks import visible_gpus
 from baton.supervisor import Child, stop_all
 from baton.topology import Topology, read_topology, worker_flags
@@ -46,7 +47,7 @@ class LocalLauncher:
 
 def plan_children(config: Config, vllm_flags: Sequence[str], folder: Path) -> list[Child]:
     """The processes, not yet started. Their configuration and logs go in `folder`."""
-    config, children = plan_store(config, folder, config.host)
+    config, children = plan_store(_with_best_transport(config), folder, config.host)
     workers, addresses = _workers(config, vllm_flags), []
     taken = {config.port, config.router_port, config.pool.port, config.pool.port + 1}
     shares = _share_devices([t.tensor_parallel_size * t.data_parallel_size for _, t in workers])
@@ -99,6 +100,15 @@ def free_ports(host: str, count: int, avoid: set[int] | None = None) -> list[int
         taken.update(span)
         ports.append(span[0])
     return ports
+
+
+def _with_best_transport(config: Config) -> Config:
+    """The same-host GPU transport, unless one was chosen or workers elsewhere may join."""
+    is_open = config.router.workers or config.discovery.services or config.discovery.file
+    if "protocol" in config.transfer.model_fields_set or is_open or not are_peers(visible_gpus()):
+        return config
+    transfer = config.transfer.model_copy(update={"protocol": "nvlink_intra"})
+    return config.model_copy(update={"transfer": transfer})
 
 
 def _free_span(host: str, count: int, avoid: set[int]) -> range:

@@ -21,6 +21,7 @@ from kv_transfer.reads import Read
 from kv_transfer.transport import TransferError, Transport
 
 _WATCH_SECONDS = 0.1
+_IDLE_SECONDS = 1.0
 
 
 @dataclass
@@ -106,8 +107,11 @@ class Lanes:
     def _serve(self, lane: _Lane, transport: Transport) -> None:
         """Returns when this lane's transport should be renewed."""
         staging = self._allocate(transport)
-        while True:
-            task = self._tasks.get()
+        while not transport.holds_dead_memory():
+            try:
+                task = self._tasks.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                continue
             if not task.done.set_running_or_notify_cancel():
                 continue
             task.deadline = time.monotonic() + self._config.timeout_seconds

@@ -1,6 +1,7 @@
 """Mooncake's Transfer Engine."""
 
 import os
+import socket
 import time
 from collections.abc import Sequence
 from itertools import accumulate
@@ -47,6 +48,8 @@ class Transport:
 
     def __init__(self, config: TransferConfig, host: str, may_sleep: bool = True) -> None:
         self._naps = Naps() if may_sleep and config.protocol == "tcp" else None
+        self._maps_peers = config.protocol == "nvlink_intra"
+        self._mapped: set[str] = set()
         if config.protocol == "rdma" and not any(Path("/sys/class/infiniband").glob("*")):
             # Mooncake would fall back to TCP without a word.
             raise UserError("transfer.protocol is rdma, but this machine has no RDMA device")
@@ -62,12 +65,21 @@ class Transport:
         confine_listeners(host)
         self.endpoint = join_address(host, self._engine.get_rpc_port())
 
+    def holds_dead_memory(self) -> bool:
+        """Whether it keeps a dead peer's cache allocated, which only dropping it frees.
+
+        The same-host transport maps a peer's GPU memory, and never unmaps it.
+        """
+        return any(map(_is_vacant, self._mapped))
+
     def register(self, address: int, num_bytes: int) -> None:
         if self._engine.register_memory(address, num_bytes) != 0:
             raise UserError(f"Mooncake could not register {num_bytes} bytes")
 
     def read(self, endpoint: str, target: int, pieces: Sequence[tuple[int, int]]) -> None:
         """Fill registered memory from `target` on. After an error, bytes may still arrive."""
+        if self._maps_peers:
+            self._mapped.add(endpoint)
         sources, lengths = [piece[0] for piece in pieces], [piece[1] for piece in pieces]
         targets = list(accumulate(lengths[:-1], initial=target))
         for start in range(0, len(pieces), _MAX_PIECES):
@@ -90,3 +102,12 @@ class Transport:
         status = int(self._engine.get_batch_transfer_status([batch]))
         self._naps.learn(num_bytes, woken - started, time.perf_counter() - woken)
         return status
+
+
+def _is_vacant(endpoint: str) -> bool:
+    """Of a port on this host. Connecting would make a live peer log a broken handshake."""
+    try:
+        socket.create_server(("127.0.0.1", int(endpoint.rpartition(":")[2]))).close()
+    except OSError:
+        return False
+    return True

@@ -8,7 +8,10 @@ from cluster_api.config.section import Bytes, Seconds, Section
 
 class TransferConfig(Section):
     protocol: Literal["tcp", "rdma", "nvlink_intra"] = "tcp"
-    """Mooncake's transport. `nvlink_intra` is for GPU workers on one host."""
+    """Mooncake's transport. `nvlink_intra` is for GPU workers on one host.
+
+    Unless it is set, `baton up` takes `nvlink_intra` where its GPUs can read each other's memory.
+    """
     devices: str = ""
     """RDMA devices, separated by commas. By default, all."""
     lease_seconds: Seconds = 30.0

@@ -87,3 +87,21 @@ def test_a_pool_shrinks_by_its_unready_and_then_its_newest_workers():
     )
     assert plan_resize(members, wanted) == Resize(["prefill"] * 2, ["decode-1", "decode-0"])
     assert plan_resize(members, {"decode": 3}) == plan_resize(members, {}) == Resize()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "protocol"),
+    [
+        (["0"], {}, "nvlink_intra"),
+        ([], {}, "tcp"),
+        (["MIG-1"], {}, "tcp"),
+        (["0"], {"transfer.protocol": "tcp"}, "tcp"),
+        (["0"], {"discovery.file": "workers.txt"}, "tcp"),
+    ],
+)
+def test_gpu_workers_on_one_host_use_the_gpu_transport_unless_told(
+    gpus, settings, protocol, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("baton.local.visible_gpus", lambda: gpus)
+    plan_children(load_config(None, settings, {}), [], tmp_path)
+    assert load_config(tmp_path / "config.json", {}, {}).transfer.protocol == protocol
