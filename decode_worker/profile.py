@@ -1,11 +1,9 @@
-"""Many streams, and steps small enough that a local prefill delays them only briefly."""
+"""Many streams. While there are any, prompts take at most half of a step."""
 
 from engine_host.profile import RoleProfile
 
-_FAIR = ("--long-prefill-token-threshold=128", "--long-prefill-token-threshold-adaptive")
-
 DECODE = RoleProfile(
     role="decode",
-    gpu_flags=("--max-num-batched-tokens=4096", "--max-num-seqs=128", *_FAIR),
-    cpu_flags=("--max-num-batched-tokens=512", "--max-num-seqs=64", *_FAIR),
+    gpu_flags=("--max-num-batched-tokens=8192", "--max-num-seqs=128"),
+    cpu_flags=("--max-num-batched-tokens=512", "--max-num-seqs=64"),
 )

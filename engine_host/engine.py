@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -24,8 +25,9 @@ from cluster_api.errors import UserError
 from engine_host.lockstep import Lockstep
 from engine_host.profile import RoleProfile
 from engine_host.ray_ranks import join_placement_group
+from engine_host.scheduler import AsyncPolicyScheduler, PolicyScheduler
+from engine_host.step_policy import StepPolicy
 from kv_transfer.vllm_adapter.regions import refuse_inexact_parallelism
-from kv_transfer.vllm_adapter.scheduler import SnapshotScheduler
 
 logger = logging.getLogger(__name__)
 
@@ -60,23 +62,22 @@ def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]
     vllm_config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     refuse_inexact_parallelism(vllm_config)
     join_placement_group(config.ray, vllm_config)
-    scheduling = vllm_config.scheduler_config
-    name = "AsyncSnapshotScheduler" if scheduling.async_scheduling else "SnapshotScheduler"
-    scheduling.scheduler_cls = f"{SnapshotScheduler.__module__}.{name}"
     return vllm_config
 
 
 class Engine:
     """Use it from the thread that made it: torch's device and stream belong to a thread."""
 
-    def __init__(self, vllm_config: VllmConfig) -> None:
-        self.vllm_config = vllm_config
+    def __init__(self, vllm_config: VllmConfig, policy: StepPolicy) -> None:
+        self.vllm_config, scheduling = vllm_config, vllm_config.scheduler_config
+        scheduler = AsyncPolicyScheduler if scheduling.async_scheduling else PolicyScheduler
+        scheduling.scheduler_cls = partial(scheduler, step_policy=policy)
         parallel = vllm_config.parallel_config
         self.group = Lockstep(parallel) if parallel.data_parallel_size > 1 else None
         self.core = EngineCore(
             vllm_config, Executor.get_class(vllm_config), True, self._on_rank_death
         )
-        self.scheduler: SnapshotScheduler = self.core.scheduler
+        self.scheduler: PolicyScheduler = self.core.scheduler
         self._has_dead_rank = False
 
     @property

@@ -15,6 +15,7 @@ from engine_host.profile import RoleProfile
 from engine_host.requests import RequestBuilder
 from engine_host.server import start_server
 from engine_host.status import describe
+from engine_host.step_policy import StepPolicy
 from engine_host.vllm_metrics import VllmMetrics
 
 logger = logging.getLogger(__name__)
@@ -23,11 +24,13 @@ logger = logging.getLogger(__name__)
 _LEAVING_SECONDS = 2.0
 
 
-def run_worker(config: Config, profile: RoleProfile, flags: Sequence[str]) -> None:
+def run_worker(
+    config: Config, profile: RoleProfile, policy: StepPolicy, flags: Sequence[str]
+) -> None:
     os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
     metrics_url = serve_metrics(config, config.worker.metrics_port)
     try:
-        engine = Engine(build_vllm_config(config, profile, flags))
+        engine = Engine(build_vllm_config(config, profile, flags), policy)
     except (ValueError, MemoryError) as error:
         logger.debug("the engine did not start", exc_info=True)
         cause = getattr(error, "cause", error)  # Ray's own message is a whole traceback

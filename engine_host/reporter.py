@@ -35,6 +35,7 @@ class Reporter:
         step, now = self._meter.take(), time.monotonic()
         if step:
             metrics.record_step(step)
+            self._scheduler.step_policy.observe(step)
         load = measure_load(self._engine)
         self._prober.discount(load)
         is_due = load != self._load or now - self._reported_at >= HEARTBEAT_SECONDS

@@ -17,7 +17,7 @@ from cluster_api.proto.generation_pb2 import GenerateRequest, Sampling
 from cluster_api.proto.worker_pb2 import Submit
 from engine_host.engine import Engine
 from engine_host.traces import Origin
-from kv_transfer.retention import plan_cuts
+from kv_transfer.retention import plan_cuts, plan_rungs
 from kv_transfer.turn import Turn
 
 
@@ -42,7 +42,9 @@ class RequestBuilder:
         )
         is_cpu = engine.vllm_config.device_config.device_type == "cpu"
         ladder = config.retention.ladder_min_tokens
-        self._ladder_min_tokens = (256 if is_cpu else 8192) if ladder is None else ladder
+        ladder = (256 if is_cpu else 8192) if ladder is None else ladder
+        # On a GPU, one more pass costs more than a rung in its exact place saves.
+        self._exact_ladder, self._loose_ladder = (ladder, 0) if is_cpu else (0, ladder)
         self._decoder = MsgpackDecoder(EngineCoreRequest)
 
     def prepare(self, submit: Submit) -> Prepared:
@@ -76,7 +78,8 @@ class RequestBuilder:
         interval = self._config.retention.interval_tokens
         turn = Turn(
             keys,
-            cuts=plan_cuts(len(prompt), given.checkpoints, interval, self._ladder_min_tokens),
+            cuts=plan_cuts(len(prompt), given.checkpoints, interval, self._exact_ladder),
+            rungs=plan_rungs(len(prompt), self._loose_ladder),
             pull=submit.pull if submit.HasField("pull") else None,
             export_lease_id=submit.export_lease_id,
         )

@@ -76,6 +76,13 @@ class Imports:
         elif entry:
             entry.offers.append(offer)
 
+    def progress(self, attempt_id: str) -> tuple[int, int]:
+        """Of a pull that has not started: the rows not offered yet, and the largest part so far."""
+        entry = self._imports[attempt_id]
+        parts = [offer.end_row - offer.first_row for offer in entry.offers]
+        num_unoffered = 0 if entry.source == Reuse.POOL else entry.num_tokens - sum(parts)
+        return num_unoffered, max(parts, default=0)
+
     def withdraw(self, attempt_id: str) -> None:
         self.add_offer(Offer(lease_id=attempt_id, error="the request ended"))
 

@@ -32,6 +32,16 @@ _CHANCES = {
 }
 
 
+def plan_rungs(num_prompt_tokens: int, min_tokens: int) -> list[int]:
+    """Up to seven even steps of a prompt, for agents that rewrite the middle of their history.
+
+    A power of two apart, so that the rungs of a growing session stay where they are.
+    """
+    last = num_prompt_tokens - 1
+    step = max(min_tokens, 1 << max(last.bit_length() - 3, 0))
+    return list(range(step, last, step)) if min_tokens else []
+
+
 def plan_cuts(
     num_prompt_tokens: int,
     checkpoints: Iterable[int],
@@ -40,11 +50,9 @@ def plan_cuts(
 ) -> dict[int, Reason]:
     """The prompt positions at which a request keeps its state. The last token is never fed."""
     last = num_prompt_tokens - 1
-    # For agents that rewrite the middle of their history. A power of two, so that the rungs of a
-    # growing session stay where they are.
-    rung = ladder_min_tokens and max(ladder_min_tokens, 1 << max(last.bit_length() - 3, 0))
-    steps = filter(None, (interval_tokens, rung))
-    cuts = {position: Reason.INTERVAL for step in steps for position in range(step, last, step)}
+    intervals = range(interval_tokens, last, interval_tokens) if interval_tokens else ()
+    rungs = plan_rungs(num_prompt_tokens, ladder_min_tokens)
+    cuts = dict.fromkeys([*intervals, *rungs], Reason.INTERVAL)
     asked = sorted(position for position in checkpoints if position < last)
     cuts.update(dict.fromkeys(asked, Reason.CHECKPOINT))
     if asked and last - asked[-1] <= _MAX_TAIL_TOKENS:

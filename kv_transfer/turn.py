@@ -26,6 +26,8 @@ class Turn:
     keys: PrefixKeys
     cuts: dict[int, Reason] = field(default_factory=dict)
     """Positions still ahead at which to keep the state."""
+    rungs: list[int] = field(default_factory=list)
+    """Positions still ahead near which to keep the state, in order. They end no chunk."""
     pull: Pull | None = None
     """Cleared when the pull has ended, one way or another."""
     export_lease_id: str = ""
@@ -39,6 +41,12 @@ class Turn:
     has_started: bool = False
     is_probe: bool = False
     """A warm-up or a canary: it parks only at its cuts, and nothing counts or pools it."""
+
+    def settle_rungs(self, start: int, end: int) -> None:
+        """A rung inside the chunk from `start` to `end` moves back to the chunk's start."""
+        if start and any(start <= rung < end for rung in self.rungs):
+            self.cuts.setdefault(start, Reason.INTERVAL)
+        self.rungs = [rung for rung in self.rungs if rung >= end]
 
     def note_lookup(self, match: Match, num_resumed: int, is_cacheable: bool) -> None:
         """The engine may look several times before there is memory; the last look counts."""

@@ -16,6 +16,7 @@ from cluster_api.config import Config
 from cluster_api.exits import exit_now
 from cluster_api.heap import permanent_objects
 from cluster_api.telemetry import start_logging
+from decode_worker.policy import StreamFirstPolicy
 from decode_worker.profile import DECODE
 from engine_host.profile import RoleProfile
 from prefill_worker.profile import PREFILL
@@ -104,7 +105,7 @@ def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:
             with permanent_objects():
                 from engine_host.main import run_worker
 
-            run_worker(config, profile, [*model_flags, *own])
+            run_worker(config, profile, StreamFirstPolicy(config.decode), [*model_flags, *own])
             exit_now(0)
 
 

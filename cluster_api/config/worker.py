@@ -26,3 +26,5 @@ class DecodeConfig(Section):
     """Workers that `baton up` starts."""
     vllm_args: Flags = Field(default_factory=list)
     """Flags for decode engines only."""
+    prefill_share: float = Field(default=0.5, gt=0, le=1)
+    """While a worker has streams, the most of its time that steps with a prompt may take."""

@@ -11,6 +11,9 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from kv_transfer.cache import SnapshotCache
 from kv_transfer.jobs import BlockIds
 
+# A state moves to a new block with each chunk, and two steps can be in flight.
+_PEAK_STATES = 3
+
 
 class FreeBlocks:
     """Stands in for vLLM's free queue: empty blocks go first, then the cache picks a victim."""
@@ -64,9 +67,38 @@ class BlockTables:
             group.keep_decode_resume_state = False
 
     @property
+    def num_blocks(self) -> int:
+        """One more is vLLM's placeholder."""
+        return len(self.pool.blocks) - 1
+
+    @property
     def num_used_blocks(self) -> int:
-        """By requests and leases. One block is vLLM's placeholder."""
-        return len(self.pool.blocks) - 1 - self.free.num_free_blocks
+        """By requests and leases."""
+        return self.num_blocks - self.free.num_free_blocks
+
+    def num_peak_blocks(self, num_tokens: int) -> int:
+        """The most that a prompt holds at once, with a copy of the page that it resumes in."""
+        return sum(
+            _PEAK_STATES + group.num_speculative_blocks if is_state else num_tokens // size + 2
+            for group, size, is_state in zip(
+                self._groups, self.block_sizes, self.is_state, strict=True
+            )
+        )
+
+    def num_blocks_of(self, request_id: str) -> int:
+        tables = self._manager.coordinator.get_blocks(request_id)
+        return sum(not block.is_null for table in tables for block in table)
+
+    def num_rows_in_use(self, blocks: BlockIds) -> int:
+        """Of a snapshot's pages of rows, those that a request or a lease holds."""
+        groups = zip(blocks, self.is_state, strict=False)
+        pages = [page for ids, is_state in groups if not is_state for page in ids]
+        return len(pages) - sum(map(self.free.parked.__contains__, pages))
+
+    def rows_of(self, blocks: BlockIds, num_tokens: int) -> BlockIds:
+        """The pages of a snapshot's first tokens, without its state."""
+        groups = zip(blocks, self.block_sizes, self.is_state, strict=True)
+        return tuple([] if state else ids[: -(-num_tokens // size)] for ids, size, state in groups)
 
     def pin(self, block_ids: Iterable[int]) -> None:
         self.pool.touch([self.pool.blocks[block_id] for block_id in block_ids])

@@ -4,7 +4,6 @@ import time
 from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
@@ -89,15 +88,39 @@ class SnapshotScheduler(Scheduler):
             if turn.export_lease_id == lease_id:
                 turn.export_lease_id = ""
 
+    def start_replay(self) -> None:
+        """Call before a step is planned."""
+        if self.replays.is_due and self._has_time_to_spare() and (replay := self.replays.start()):
+            self.turns[replay.id] = Turn(replay.keys, {replay.num_tokens: Reason.ANSWER_END})
+            self.add_request(replay_request(replay))
+
+    def foresee_start(self, request: Request) -> tuple[int, BlockIds, bool]:
+        """Where a waiting request would start, from which blocks, and whether it pulls first."""
+        turn = self._synced_turn(request)
+        match = self.cache.match(turn.keys, request.get_max_cache_hit_length(None))
+        num_pulled = turn.pull.num_tokens if turn.pull else 0
+        is_pulling = num_pulled > match.num_resumable_tokens
+        is_pulling &= not request.skip_reading_external_kv
+        if self.has_mamba_layers and not is_pulling:
+            start, source = match.num_resumable_tokens, match.resumable
+            return start, source.blocks if source else (), False
+        rows = self.tables.rows_of(match.rows.blocks, match.num_rows) if match.rows else ()
+        return num_pulled if is_pulling else match.num_rows, rows, is_pulling
+
+    def max_chunk_tokens(self, request: Request, start: int) -> int:
+        """A chunk ends at the next cut. Block edges do not matter: no state is kept at them."""
+        cuts = self.turns[request.request_id].cuts
+        end: int = min((cut for cut in cuts if cut > start), default=request.num_tokens)
+        if self.is_replay(request) and len(self.requests) > 1:
+            end = min(end, start + self._retention.replay_step_tokens)
+        return min(end, int(request.num_tokens)) - start
+
     # vLLM's hooks, in the order of a request's life.
 
     def has_requests(self) -> bool:
         return self.replays.is_due or bool(super().has_requests())
 
     def schedule(self, *args: Any) -> SchedulerOutput:
-        if self.replays.is_due and self._has_time_to_spare() and (replay := self.replays.start()):
-            self.turns[replay.id] = Turn(replay.keys, {replay.num_tokens: Reason.ANSWER_END})
-            self.add_request(replay_request(replay))
         output = super().schedule(*args)
         if output.kv_connector_metadata.orders.seals:
             self._sealing_step = output
@@ -153,15 +176,13 @@ class SnapshotScheduler(Scheduler):
     def _mamba_block_aligned_split(
         self, request: Request, num_new_tokens: int, num_local: int = 0, num_external: int = 0
     ) -> int:
-        """End a chunk at the next cut. Block edges do not matter: no state is kept at them."""
+        """The lookup may have added a cut since the step was planned."""
         start: int = request.num_computed_tokens + num_local + num_external
         cuts = self.turns[request.request_id].cuts
         if start == 0:
             # With speculation, vLLM pads a one-token prompt with drafts and then runs it as a
             # prefill, which takes the padding into the state. A shorter chunk is not padded.
             num_new_tokens = min(num_new_tokens, request.num_tokens)
-        if self._is_replay(request) and len(self.requests) > 1:
-            num_new_tokens = min(num_new_tokens, self._retention.replay_step_tokens)
         return min(
             (cut - start for cut in cuts if start < cut < start + num_new_tokens),
             default=num_new_tokens,
@@ -176,6 +197,8 @@ class SnapshotScheduler(Scheduler):
             start = request.num_computed_tokens
             if interval and start % interval == 0 and 0 < start <= request.num_tokens:
                 self._synced_turn(request).cuts.setdefault(start, Reason.INTERVAL)
+            if turn.rungs:
+                turn.settle_rungs(start, start + num_tokens)
             if turn.has_started and not turn.cuts and not turn.export_lease_id:
                 continue
             if not turn.has_started:
@@ -204,7 +227,7 @@ class SnapshotScheduler(Scheduler):
         elif request.status in _ANSWERED and self.is_speculating and not turn.is_probe:
             last = request.num_tokens - 1
             self.replays.add(Replay(turn.keys, request.num_prompt_tokens, last, request))
-        if self._is_replay(request):
+        if self.is_replay(request):
             self.replays.end(request.num_computed_tokens)
         del self.turns[request.request_id]
         return super()._free_request(request, delay_free_blocks)
@@ -215,7 +238,7 @@ class SnapshotScheduler(Scheduler):
             turn.keys.extend(pack_tokens(request.all_token_ids[len(turn.keys) :]))
         return turn
 
-    def _is_replay(self, request: Request) -> bool:
+    def is_replay(self, request: Request) -> bool:
         return self.replays.running is not None and self.replays.running.id == request.request_id
 
     def _has_time_to_spare(self) -> bool:
@@ -224,21 +247,21 @@ class SnapshotScheduler(Scheduler):
             len(self.running) < self.max_num_active_reqs
             and all(turn.has_started or turn.pull for turn in self.turns.values())
             and not any(request.is_prefill_chunk for request in self.running)
-            and self.tables.free.num_free_blocks >= self._num_spare_blocks
+            and self.tables.free.num_free_blocks >= self.num_spare_blocks
         )
 
     def _can_pin(self, snapshot: Snapshot) -> bool:
-        return self.tables.num_free_without(snapshot.block_ids()) >= self._num_spare_blocks
+        return self.tables.num_free_without(snapshot.block_ids()) >= self.num_spare_blocks
 
     @property
-    def _num_spare_blocks(self) -> int:
-        """Left free by background work, so that it preempts no stream."""
+    def num_spare_blocks(self) -> int:
+        """Left free by prompts and background work, so that they preempt no stream."""
         return len(self.running) and len(self.running) + len(self.tables.is_state)
 
     def _note_start(self, request: Request, turn: Turn) -> None:
         turn.has_started, turn.num_idle_lookups = True, 0
         turn.reuse.num_cached_tokens = start = request.num_computed_tokens
-        if self._is_replay(request):
+        if self.is_replay(request):
             return
         if resumed := self.cache.get(turn.resumed_key):
             self.cache.use(resumed)
@@ -265,7 +288,9 @@ class SnapshotScheduler(Scheduler):
     def _keep_state(self, request: Request, turn: Turn, output: SchedulerOutput) -> list[Any]:
         """Copy the state aside before this step moves it on. Returns the blocks now pinned."""
         start = request.num_computed_tokens
-        if self.cache.get(turn.keys.at(start)):
+        if known := self.cache.get(turn.keys.at(start)):
+            if turn.cuts[start] == Reason.INTERVAL and known.reason.is_of_one_turn:
+                known.reason = Reason.INTERVAL  # so that it outlasts its turn
             return []
         blocks = self.tables.of_request(request.request_id, start)
         pinned = self.tables.copy_states(blocks, output)
@@ -287,13 +312,7 @@ class SnapshotScheduler(Scheduler):
             return
         blocks = self.tables.of_request(request.request_id, rows.stop)
         if end < num_tokens:
-            blocks = tuple(
-                [] if s else ids for ids, s in zip(blocks, self.tables.is_state, strict=True)
-            )
+            blocks = self.tables.rows_of(blocks, rows.stop)
         key = turn.keys.at(num_tokens)
         self.exports.offer(turn.export_lease_id, key, num_tokens, rows, blocks, time.monotonic())
         turn.num_offered_rows = rows.stop
-
-
-class AsyncSnapshotScheduler(SnapshotScheduler, AsyncScheduler):
-    pass

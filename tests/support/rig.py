@@ -59,13 +59,15 @@ class Rig:
 
         from baton.models import find_model
         from cluster_api.config import load_config
+        from decode_worker.policy import StreamFirstPolicy
         from decode_worker.profile import DECODE
         from engine_host.engine import Engine, build_vllm_config
         from engine_host.requests import RequestBuilder
 
         self.config = load_config(None, settings, {})
         flags = [*find_model("k3-mini").engine_flags(), *flags]
-        self.engine = Engine(build_vllm_config(self.config, DECODE, flags))
+        policy = StreamFirstPolicy(self.config.decode)
+        self.engine = Engine(build_vllm_config(self.config, DECODE, flags), policy)
         self.builder, self.scheduler = (
             RequestBuilder(self.config, self.engine),
             self.engine.scheduler,

@@ -10,6 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.engine
 
+OURS = "engine_host.scheduler", "kv_transfer.vllm_adapter.scheduler"
 # Each override, and what vLLM's own method takes.
 SCHEDULER_HOOKS = {
     "schedule": "throttle_prefills",
@@ -55,7 +56,7 @@ def source_of(module):
 def scheduler_hooks(rig):
     from vllm.v1.core.sched.scheduler import Scheduler
 
-    ours = (cls for cls in type(rig.scheduler).__mro__ if cls.__module__.startswith("kv_transfer"))
+    ours = (cls for cls in type(rig.scheduler).__mro__ if cls.__module__.endswith(OURS))
     names = {name for cls in ours for name in vars(cls) if not name.startswith("_" * 2)}
     callers = source_of(Scheduler.__module__) + source_of("vllm.v1.engine.core")
     return {

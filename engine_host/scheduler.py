@@ -1,0 +1,141 @@
+"""Makes vLLM's scheduler carry out a step policy."""
+
+from dataclasses import replace
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.request_queue import SchedulingPolicy
+from vllm.v1.request import Request, RequestStatus
+
+from engine_host.step_policy import Grants, PendingPrompt, StepInputs, StepPolicy
+from kv_transfer.vllm_adapter.scheduler import SnapshotScheduler
+
+_COMPILING = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+_PULLING = RequestStatus.WAITING_FOR_REMOTE_KVS
+
+
+class PolicyScheduler(SnapshotScheduler):
+    """vLLM still allocates and builds the step, but a prompt gets only what the policy grants."""
+
+    def __init__(self, *args: Any, step_policy: StepPolicy, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.step_policy = step_policy
+        self._grants: Grants = {}
+        self._prompts: dict[str, PendingPrompt] = {}
+        # vLLM now preempts the last of `running`, whose order is set here.
+        self.policy = SchedulingPolicy.FCFS
+
+    def schedule(self, *args: Any) -> SchedulerOutput:
+        self.start_replay()
+        inputs, sources = self._survey()
+        self._prompts = {prompt.id: prompt for prompt in inputs.prompts}
+        self._grants = self.step_policy.plan(inputs)
+        self.running.sort(key=self._preemption_order)
+        # Or one request's allocation could evict the snapshot that the next was admitted on.
+        is_alone = len(self._grants) == 1 and not self.tables.num_used_blocks
+        pinned = [] if is_alone else [b for i in self._grants for b in sources.get(i, ())]
+        self.tables.pin(pinned)
+        output = super().schedule(*args)
+        self.tables.unpin(pinned)
+        return output
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        return request.request_id in self._grants
+
+    def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *hits: int) -> int:
+        if prompt := self._prompts.get(request.request_id):
+            granted = self._grants.get(prompt.id, 0)
+            # vLLM pads a last token with drafts, so that the step can replay a graph.
+            is_last = granted == prompt.num_remaining_tokens == 1
+            num_new_tokens = min(num_new_tokens, granted + is_last * self.num_spec_tokens)
+        return super()._mamba_block_aligned_split(request, num_new_tokens, *hits)
+
+    def _preemption_order(self, request: Request) -> tuple[bool, bool, int, float]:
+        """The last goes first: a replay, then the least urgent stream, and never a prompt."""
+        is_stream = request.request_id not in self._prompts
+        return self.is_replay(request), is_stream, request.priority, request.arrival_time
+
+    def _survey(self) -> tuple[StepInputs, dict[str, list[int]]]:
+        """Also gives, for each prompt that has not started, the blocks that it resumes from."""
+        prompts, sources = [], {}
+        num_streams = num_sampling = num_seated = 0
+        for request_id, turn in self.turns.items():
+            request = self.requests[request_id]
+            if request.status != RequestStatus.RUNNING:
+                super()._handle_blocked_waiting_request(request)
+            has_memory = request.status == RequestStatus.RUNNING or self._holds_kv_blocks(request)
+            num_seated += has_memory
+            if request.status == RequestStatus.RUNNING and not request.is_prefill_chunk:
+                is_sampling = not self._needs_no_more_steps(request)
+                num_sampling += is_sampling
+                num_streams += is_sampling and not turn.is_probe
+            elif has_memory:
+                prompts.append(self._started_prompt(request))
+            elif request.status != _COMPILING:
+                prompt, sources[request_id] = self._waiting_prompt(request)
+                prompts.append(prompt)
+        num_free = self.tables.free.num_free_blocks - self.num_spare_blocks
+        if not (num_seated or self.exports.leases.num_blocks):
+            # No more memory will come. The estimate is generous, so the first prompt may try.
+            prompts = [
+                replace(one, num_missing_blocks=min(one.num_missing_blocks, num_free))
+                for one in prompts
+            ]
+        inputs = StepInputs(
+            prompts=prompts,
+            max_tokens=self._prompt_budget(num_sampling, prompts),
+            num_streams=num_streams,
+            num_free_blocks=num_free,
+            num_free_slots=self.max_num_active_reqs - num_seated,
+        )
+        return inputs, sources
+
+    def _prompt_budget(self, num_sampling: int, prompts: list[PendingPrompt]) -> int:
+        speculation = self.vllm_config.speculative_config
+        draft_slots = speculation.max_num_new_slots_for_drafting if speculation else 0
+        num_padded = sum(prompt.num_remaining_tokens == 1 for prompt in prompts)
+        taken = num_sampling + (num_sampling + num_padded) * self.num_spec_tokens
+        # vLLM starts no pull once the step is full.
+        taken += any(prompt.is_pulling and not prompt.has_memory for prompt in prompts)
+        num_inputs = self.scheduler_config.max_num_batched_tokens
+        num_inputs -= draft_slots * (num_sampling + len(prompts) + 1)
+        return int(max(1, min(self.max_num_scheduled_tokens, num_inputs) - taken))
+
+    def _started_prompt(self, request: Request) -> PendingPrompt:
+        start = request.num_computed_tokens
+        num_held = self.tables.num_blocks_of(request.request_id)
+        return PendingPrompt(
+            request.request_id,
+            num_remaining_tokens=request.num_tokens - start,
+            max_chunk_tokens=self.max_chunk_tokens(request, start),
+            num_missing_blocks=max(0, self._num_peak_blocks(request) - num_held),
+            priority=request.priority,
+            has_memory=True,
+            is_pulling=request.status == _PULLING,
+        )
+
+    def _waiting_prompt(self, request: Request) -> tuple[PendingPrompt, list[int]]:
+        start, source, is_pulling = self.foresee_start(request)
+        # Its source's blocks cost nothing if something else keeps them in use already.
+        num_missing = self._num_peak_blocks(request) - self.tables.num_rows_in_use(source)
+        unoffered, part = self.imports.progress(request.request_id) if is_pulling else (0, 0)
+        prompt = PendingPrompt(
+            request.request_id,
+            num_remaining_tokens=request.num_tokens - start,
+            max_chunk_tokens=self.max_chunk_tokens(request, start),
+            num_missing_blocks=num_missing,
+            priority=request.priority,
+            is_pulling=is_pulling,
+            num_unoffered_rows=unoffered,
+            num_part_rows=part,
+        )
+        return prompt, [block for group in source for block in group]
+
+    def _num_peak_blocks(self, request: Request) -> int:
+        num_tokens = request.num_tokens + self.num_spec_tokens + self.num_lookahead_tokens
+        return self.tables.num_peak_blocks(num_tokens)
+
+
+class AsyncPolicyScheduler(PolicyScheduler, AsyncScheduler):
+    pass

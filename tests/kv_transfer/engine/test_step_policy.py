@@ -1,0 +1,56 @@
+"""vLLM's real scheduler carries out what the step policy grants."""
+
+import pytest
+
+from tests.support.answers import assert_same, fresh_salt, prompt_of
+from tests.support.rig import ask
+
+pytestmark = pytest.mark.engine
+
+
+def run_watched(rig, submits, rungs=()):
+    """The results, the tokens of each request in each step, and the number of preemptions."""
+    steps, schedule = [], rig.scheduler.schedule
+
+    def watch(*arguments):
+        output = schedule(*arguments)
+        steps.append([output.num_scheduled_tokens.get(one.attempt_id, 0) for one in submits])
+        return output
+
+    rig.scheduler.schedule = watch
+    try:
+        for submit in submits:
+            rig.start(submit)
+            rig.turns[submit.attempt_id].rungs = list(rungs)
+        requests = list(rig.scheduler.requests.values())
+        results = [rig.finish(submit) for submit in submits]
+    finally:
+        rig.scheduler.schedule = schedule
+    rig.settle()
+    return results, steps, sum(request.num_preemptions for request in requests)
+
+
+def test_the_shortest_prompts_fill_a_step_and_the_longest_waits(rig):
+    submits = [ask(prompt_of(length), max_tokens=1) for length in (1400, 1200, 900, 101)]
+    _, steps, _ = rig.call(run_watched, submits)
+    assert steps[0] == [0, 1049, 899, 100]
+
+
+def test_prompts_that_do_not_fit_together_take_turns_and_none_is_preempted(rig):
+    prompts = [prompt_of(rig.block_size() + 40, seed) for seed in range(3)]
+    expected = rig.run(ask(prompts[2]))
+    rig.evict_all()
+    rig.shrink_to(15)
+    results, _, num_preemptions = rig.call(run_watched, list(map(ask, prompts)))
+    assert num_preemptions == 0
+    assert_same(results[2], expected)
+
+
+def test_a_loose_rung_costs_no_pass_and_outlasts_its_turn(rig):
+    salt, history = fresh_salt(), prompt_of(100)
+    for turn in range(3):
+        history = history + prompt_of(40, turn)
+        (result,), steps, _ = rig.call(run_watched, [ask(history, salt)], [160])
+        assert sum(count > 1 for (count,) in steps) == 1
+        history = history + result.tokens
+    assert [length for length, reason in rig.parked() if reason == "interval"] == [145]
