@@ -6,61 +6,53 @@ any one changed word shows, and so does a unit in the wrong place. Rows are then
 layers and 64 tokens. This finds accidents; it is no defence against a peer that lies.
 """
 
-from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from cluster_api.keys import CHUNK_TOKENS
+from kv_transfer.runs import WORD, Runs, Table, host_words
 
 Sums = NDArray[np.uint64]
 
 
-class Span(NamedTuple):
-    """Consecutive units of one region, as contiguous bytes [unit, byte]."""
-
-    region: int
-    first_unit: int
-    data: Tensor
-
-
-def row_checksums(spans: Sequence[Span], tokens: range) -> Sums:
+def row_checksums(runs: Runs, tokens: range, device: torch.device) -> Sums:
     """One for each chunk of `tokens`, which starts at a chunk's edge."""
-    numbers = [span.first_unit - tokens.start for span in spans]
-    return _add_up(spans, numbers, CHUNK_TOKENS, -(-len(tokens) // CHUNK_TOKENS))
+    num_chunks = -(-len(tokens) // CHUNK_TOKENS)
+    return _add_up(runs, runs.first_unit - tokens.start, CHUNK_TOKENS, num_chunks, device)
 
 
-def state_checksums(spans: Sequence[Span], key: bytes) -> Sums:
+def state_checksums(runs: Runs, key: bytes, device: torch.device) -> Sums:
     """One for each head. With the key mixed in, one request's state never passes as another's."""
-    *numbers, num_heads = accumulate((len(span.data) for span in spans), initial=0)
-    return _add_up(spans, numbers, 1, num_heads) + np.uint64(int.from_bytes(key[:8], "little"))
+    numbers = np.cumsum(runs.num_units) - runs.num_units
+    sums = _add_up(runs, numbers, 1, int(runs.num_units.sum()), device)
+    return sums + np.uint64(int.from_bytes(key[:8], "little"))
 
 
-def _add_up(spans: Sequence[Span], numbers: Sequence[int], group: int, num_totals: int) -> Sums:
-    """`numbers` has each span's first. Every `group` consecutive numbers share a total."""
-    placed = [
-        (span.data, (span.region + 1 << 32) + span.first_unit, number)
-        for span, number in zip(spans, numbers, strict=True)
-    ]
-    if spans and spans[0].data.is_cuda:
-        from kv_transfer.checksum_kernel import add_up
+def _add_up(runs: Runs, numbers: Table, group: int, num_totals: int, device: torch.device) -> Sums:
+    places = (runs.region + 1 << 32) + runs.first_unit
+    table = np.stack([runs.address, runs.num_units, runs.unit_bytes // WORD, places, numbers], 1)
+    if len(table) and device.type == "cuda":
+        from kv_transfer.kernels import add_up
 
-        return add_up(placed, group, num_totals).numpy().view(np.uint64)
-    return add_up_on_host(placed, group, num_totals)
+        return add_up(table, group, num_totals, device).numpy().view(np.uint64)
+    return add_up_on_host(table, group, num_totals)
 
 
-def add_up_on_host(spans: Sequence[tuple[Tensor, int, int]], group: int, num_totals: int) -> Sums:
-    """The reference that the GPU's kernel is tested against."""
+def add_up_on_host(table: Table, group: int, num_totals: int) -> Sums:
+    """The reference that the GPU's kernel is tested against.
+
+    Each row is a run's address, units and words, and its first unit's place and number among all
+    units. Every `group` consecutive numbers share a total.
+    """
     by_number = np.zeros(num_totals * group, np.uint64)
-    for data, place, number in spans:
-        words = data.numpy().view(np.uint64)
-        products = np.einsum("uw,w->u", words, _word_weights(words.shape[1]))
-        places = np.arange(place, place + len(words), dtype=np.uint64)
-        by_number[number : number + len(words)] += products * _odd_weights(places)
+    for address, num_units, num_words, place, number in table.tolist():
+        words = host_words(address, num_units, num_words * WORD, num_words * WORD)
+        products = np.einsum("uw,w->u", words, _word_weights(num_words))
+        places = np.arange(place, place + num_units, dtype=np.uint64)
+        by_number[number : number + num_units] += products * _odd_weights(places)
     totals: Sums = by_number.reshape(-1, group).sum(axis=1, dtype=np.uint64)
     return totals
 

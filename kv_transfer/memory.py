@@ -2,17 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cluster_api.proto.snapshot_pb2 import Shard
-from kv_transfer.checksums import Span, Sums, row_checksums, state_checksums
+from kv_transfer.checksums import Sums, row_checksums, state_checksums
 from kv_transfer.layout import Layout, overlap, page_runs
 from kv_transfer.reads import Cell
+from kv_transfer.runs import Runs, Table, copy_units
 
 Blocks = Sequence[Sequence[int]]
 """For each cache group: its pages from the first token on, or the one block with its state."""
+
+
+class _Geometry(NamedTuple):
+    address: int
+    block_stride: int
+    num_units: int
+    unit_bytes: int
 
 
 @dataclass(frozen=True)
@@ -34,65 +45,79 @@ class CacheMemory:
         storages = (view.untyped_storage() for view in self.views)
         return {storage.data_ptr(): storage.nbytes() for storage in storages}
 
-    def row_spans(self, blocks: Blocks, tokens: range) -> list[Span]:
-        """Views of the cache, by region and then by page."""
-        return [
-            Span(
-                index, page * view.shape[1] + rows.start, view[pages[page], rows.start : rows.stop]
-            )
-            for index in self.layout.rows
-            for view, pages in [(self.views[index], blocks[self.groups[index]])]
-            for page, rows in page_runs(tokens, view.shape[1])
-        ]
+    def row_runs(self, blocks: Blocks, tokens: range) -> Runs:
+        """By region, and then by page."""
+        pages_of: dict[int, Table] = {}
+        tables = []
+        for index in self.layout.rows:
+            (address, stride, size, unit), group = self._geometry[index], self.groups[index]
+            if group not in pages_of:
+                runs = page_runs(tokens, size)
+                rows = [(blocks[group][p], p * size + r.start, r.start, len(r)) for p, r in runs]
+                pages_of[group] = np.array(rows, np.int64).reshape(-1, 4).T
+            ids, firsts, offsets, counts = pages_of[group]
+            addresses = address + ids * stride + offsets * unit
+            tables.append(np.stack(np.broadcast_arrays(index, firsts, addresses, counts, unit), 1))
+        return Runs.of(np.concatenate(tables) if tables else [])
 
-    def state_spans(self, blocks: Blocks) -> list[Span]:
-        return [
-            Span(index, self._heads(index).start, self.views[index][blocks[self.groups[index]][0]])
-            for index in self.layout.states
-        ]
+    def state_runs(self, blocks: Blocks) -> Runs:
+        return Runs.of(
+            [
+                (i, self._heads(i).start, address + blocks[self.groups[i]][0] * stride, size, unit)
+                for i in self.layout.states
+                for address, stride, size, unit in [self._geometry[i]]
+            ]
+        )
 
     def seal(self, endpoint: str, blocks: Blocks, tokens: range, key: bytes | None) -> Shard:
         """Describe these rows, and the state if `key` names it. Waits for queued GPU work."""
-        states = b"" if key is None else state_checksums(self.state_spans(blocks), key).tobytes()
-        return Shard(
+        shard = Shard(
             endpoint=endpoint,
             groups=self.groups,
-            addresses=[view.data_ptr() for view in self.views],
-            strides=[view.stride(0) for view in self.views],
-            row_checksums=row_checksums(self.row_spans(blocks, tokens), tokens).tobytes(),
-            state_checksums=states,
+            addresses=[each.address for each in self._geometry],
+            strides=[each.block_stride for each in self._geometry],
         )
+        if key is not None:
+            sums = state_checksums(self.state_runs(blocks), key, self.device)
+            shard.state_checksums = sums.tobytes()
+        sums = row_checksums(self.row_runs(blocks, tokens), tokens, self.device)
+        shard.row_checksums = sums.tobytes()
+        return shard
 
     def checksums_of(self, cells: Sequence[Cell], staged: Tensor, key: bytes) -> Sums:
         """Of cells that lie back to back in `staged`: all rows of one range, or all states."""
-        spans = _staged_spans(cells, staged)
+        runs = Runs.of(_staged_runs(cells, staged))
         if self.layout.regions[cells[0].region].is_state:
-            return state_checksums(spans, key)
-        return row_checksums(spans, cells[0].units)
+            return state_checksums(runs, key, self.device)
+        return row_checksums(runs, cells[0].units, self.device)
 
     def scatter(self, cells: Sequence[Cell], staged: Tensor, blocks: Blocks) -> None:
         """Write this rank's heads of the staged cells into `blocks`."""
-        for cell, (index, _, data) in zip(cells, _staged_spans(cells, staged), strict=True):
-            view, pages = self.views[index], blocks[self.groups[index]]
+        copies = []
+        for cell, (index, _, source, _, pitch) in zip(
+            cells, _staged_runs(cells, staged), strict=True
+        ):
             region, own = self.layout.regions[index], self._heads(index)
-            heads = overlap(own, cell.heads)
-            if not heads:
+            if not (heads := overlap(own, cell.heads)):
                 continue
+            target, stride, size, unit = self._geometry[index]
+            pages = blocks[self.groups[index]]
+            source += (heads.start - cell.heads.start) * region.head_bytes
+            target += (heads.start - own.start) * region.head_bytes
             if region.is_state:
-                view[pages[0], _within(heads, own)].copy_(data[_within(heads, cell.heads)])
+                copies.append((source, target + pages[0] * stride, len(heads), unit, pitch, unit))
                 continue
-            columns = _within(heads, own, region.head_bytes)
-            data = data[:, _within(heads, cell.heads, region.head_bytes)]
-            for page, rows in page_runs(cell.units, view.shape[1]):
-                view[pages[page], rows.start : rows.stop, columns].copy_(data[: len(rows)])
-                data = data[len(rows) :]
+            for page, rows in page_runs(cell.units, size):
+                at = target + pages[page] * stride + rows.start * unit
+                copies.append((source, at, len(rows), len(heads) * region.head_bytes, pitch, unit))
+                source += len(rows) * pitch
+        copy_units(np.array(copies, np.int64), self.device)
 
     def copy_rows(self, source: Blocks, target: Blocks, tokens: range) -> None:
-        if not tokens:
-            return
-        pairs = zip(self.row_spans(source, tokens), self.row_spans(target, tokens), strict=True)
-        for old, new in pairs:
-            new.data.copy_(old.data)
+        if tokens:
+            old, new = self.row_runs(source, tokens), self.row_runs(target, tokens)
+            columns = old.address, new.address, new.num_units, *[new.unit_bytes] * 3
+            copy_units(np.stack(columns, 1), self.device)
 
     def clear_page_ends(self, blocks: Blocks, num_tokens: int) -> None:
         """Kernels read whole pages and mask afterwards, which a stale NaN survives."""
@@ -104,15 +129,14 @@ class CacheMemory:
     def _heads(self, index: int) -> range:
         return self.layout.regions[index].heads_of(self.rank, self.num_ranks)
 
-
-def _staged_spans(cells: Sequence[Cell], staged: Tensor) -> list[Span]:
-    spans, offset = [], 0
-    for cell in cells:
-        data = staged[offset : offset + cell.num_bytes].view(len(cell.units), -1)
-        spans.append(Span(cell.region, cell.units.start, data))
-        offset += cell.num_bytes
-    return spans
+    @cached_property
+    def _geometry(self) -> list[_Geometry]:
+        return [_Geometry(view.data_ptr(), view.stride(0), *view.shape[1:]) for view in self.views]
 
 
-def _within(part: range, whole: range, scale: int = 1) -> slice:
-    return slice((part.start - whole.start) * scale, (part.stop - whole.start) * scale)
+def _staged_runs(cells: Sequence[Cell], staged: Tensor) -> list[tuple[int, int, int, int, int]]:
+    runs, address = [], staged.data_ptr()
+    for region, units, _, num_bytes in cells:
+        runs.append((region, units.start, address, len(units), num_bytes // len(units)))
+        address += num_bytes
+    return runs

@@ -1,14 +1,16 @@
-"""The checksums of `checksums.py` as one Triton launch, however many layers and pages there are."""
+"""Checksums and copies as one Triton launch each, however many layers and pages there are."""
 
 # Triton reads a kernel's annotations as its own types.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from kv_transfer.runs import Table
 
 _BLOCK_WORDS = 256
 _MAX_SPANS = 32768  # a grid's second axis ends at 65,535
@@ -38,16 +40,34 @@ def _add_unit(table, totals, GROUP: tl.constexpr, BLOCK: tl.constexpr):
         tl.atomic_add(totals + slot, total.to(tl.int64, bitcast=True), sem="relaxed")
 
 
-def add_up(spans: Sequence[tuple[Tensor, int, int]], group: int, num_totals: int) -> Tensor:
-    """Each span is its bytes, its first unit's place, and that unit's number among all units.
+@triton.jit
+def _copy_unit(table, BLOCK: tl.constexpr):
+    unit, run = tl.program_id(0).to(tl.int64), table + 6 * tl.program_id(1)
+    if unit < tl.load(run + 2):
+        num_words = tl.load(run + 3) // 8
+        source = (tl.load(run) + unit * tl.load(run + 4)).to(tl.pointer_type(tl.uint64))
+        target = (tl.load(run + 1) + unit * tl.load(run + 5)).to(tl.pointer_type(tl.uint64))
+        start = num_words * 0
+        while start < num_words:
+            at = start + tl.arange(0, BLOCK)
+            tl.store(target + at, tl.load(source + at, mask=at < num_words), mask=at < num_words)
+            start += BLOCK
 
-    Every `group` consecutive numbers share a total.
-    """
-    device = spans[0][0].device
-    rows = [(data.data_ptr(), len(data), data.shape[1] // 8, *rest) for data, *rest in spans]
-    table = torch.tensor(rows, dtype=torch.int64).to(device, non_blocking=True)
+
+def add_up(table: Table, group: int, num_totals: int, device: torch.device) -> Tensor:
+    """See `checksums.add_up_on_host`. Waits for the current stream."""
     totals = torch.zeros(num_totals, dtype=torch.int64, device=device)
-    for part in table.split(_MAX_SPANS):
-        grid = max(row[1] for row in rows), len(part)
+    for part in _parts(table, device):
+        grid = int(table[:, 1].max()), len(part)
         _add_unit[grid](part, totals, group, _BLOCK_WORDS, num_warps=1)
     return totals.cpu()
+
+
+def copy(table: Table, device: torch.device) -> None:
+    """See `runs.copy_units`."""
+    for part in _parts(table, device):
+        _copy_unit[int(table[:, 2].max()), len(part)](part, _BLOCK_WORDS, num_warps=1)
+
+
+def _parts(table: Table, device: torch.device) -> Iterator[Tensor]:
+    yield from torch.from_numpy(table).contiguous().to(device, non_blocking=True).split(_MAX_SPANS)
