@@ -94,9 +94,11 @@ class Endpoint:
         context = models.get(self.model)
         return context if isinstance(context, int) else None
 
-    async def complete(self, prompt: NDArray[np.uint32], num_tokens: int) -> Reply:
-        """A failure is in the reply, not raised."""
-        return await self.stream(self.encode(prompt, num_tokens))
+    async def complete(
+        self, prompt: NDArray[np.uint32], num_tokens: int, reply: Reply | None = None
+    ) -> Reply:
+        """A failure is in the reply, not raised. Give `reply` to keep what came before a cancel."""
+        return await self.stream(self.encode(prompt, num_tokens), reply)
 
     def encode(self, prompt: NDArray[np.uint32], num_tokens: int, **fields: Any) -> bytes:
         body = {
@@ -114,8 +116,8 @@ class Endpoint:
         given = {name: value for name, value in body.items() if value is not None}
         return orjson.dumps(given, option=orjson.OPT_SERIALIZE_NUMPY)
 
-    async def stream(self, body: bytes) -> Reply:
-        reply = Reply(time.perf_counter())
+    async def stream(self, body: bytes, reply: Reply | None = None) -> Reply:
+        reply = reply or Reply(time.perf_counter())
         try:
             async with self.http.post(f"{self.url}/v1/completions", data=body) as response:
                 reply.status = response.status

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from baton.bench.endpoint import Endpoint, Reply
 from baton.bench.texts import Texts
@@ -38,16 +39,18 @@ class TurnResult:
     miss_reason: str = ""
     prefill_worker: str = ""
     decode_worker: str = ""
+    placement_reason: str = ""
 
 
 class Replay:
-    """One run. If it is cancelled, `results` holds the turns that had ended."""
+    """One run. `results` has the turns that ended, and `unfinished` those that were cut short."""
 
     def __init__(self, endpoint: Endpoint, seed: int = 0, max_retries: int = 3) -> None:
         self.endpoint, self.seed, self.max_retries = endpoint, seed, max_retries
         self.results: list[TurnResult] = []
+        self.unfinished: list[TurnResult] = []
         self.started_at, self.seconds = time.perf_counter(), 0.0
-        self._texts, self._ideal = Texts(seed), IdealCache()
+        self.texts, self._ideal = Texts(seed), IdealCache()
 
     async def run(
         self,
@@ -78,19 +81,43 @@ class Replay:
             await asyncio.sleep(
                 max(turn.think_seconds, opened + turn.earliest_seconds - self._now())
             )
-            attempts = await self._send(turn)
+            attempts: list[Reply] = []
+            try:
+                await self._send(turn, attempts)
+            except asyncio.CancelledError:
+                self.unfinished.append(self._so_far(session.name, index, turn, attempts))
+                raise
             if attempts[-1].token_ids:
-                self._texts.record(turn.answer, attempts[-1].token_ids)
+                self.texts.record(turn.answer, attempts[-1].token_ids)
             self.results.append(self.judge(session.name, index, turn, attempts))
 
-    async def _send(self, turn: Turn) -> list[Reply]:
-        prompt, attempts = self._texts.tokens(turn.prompt), []
+    async def _send(self, turn: Turn, attempts: list[Reply]) -> None:
+        prompt = self.texts.tokens(turn.prompt)
         while True:
-            attempts.append(reply := await self.endpoint.complete(prompt, turn.num_output_tokens))
+            attempts.append(reply := Reply(time.perf_counter()))
+            await self.endpoint.complete(prompt, turn.num_output_tokens, reply)
             if reply.status != 429 or len(attempts) > self.max_retries:
-                return attempts
+                return
             seconds = reply.count_in("retry-after")
             await asyncio.sleep(1 if seconds is None else min(seconds, _MAX_RETRY_SECONDS))
+
+    def _so_far(self, session: str, index: int, turn: Turn, attempts: list[Reply]) -> TurnResult:
+        """Its pace runs to the present, so that a stream which has stalled reads as slow."""
+        sent_at, reply, now = attempts[0].sent_at, attempts[-1], time.perf_counter()
+        first_at, num_first_tokens = reply.arrivals[0] if reply.arrivals else (now, 0)
+        num_later_tokens = reply.num_output_tokens - num_first_tokens
+        return TurnResult(
+            session,
+            index,
+            start_seconds=sent_at - self.started_at,
+            end_seconds=now - self.started_at,
+            num_prompt_tokens=turn.num_prompt_tokens,
+            num_refusals=sum(attempt.status == 429 for attempt in attempts),
+            num_output_tokens=reply.num_output_tokens,
+            first_token_seconds=first_at - sent_at if reply.arrivals else None,
+            inter_token_seconds=(now - first_at) / num_later_tokens if num_later_tokens else None,
+            **_placement(reply),
+        )
 
     def judge(self, session: str, index: int, turn: Turn, attempts: list[Reply]) -> TurnResult:
         """The ideal cache remembers a turn that was answered."""
@@ -112,9 +139,16 @@ class Replay:
             has_token_ids=bool(reply.token_ids),
             num_ideal_cached_tokens=self._ideal.serve(turn),
             num_cached_tokens=reply.num_cached_tokens,
-            num_predicted_cached_tokens=reply.count_in("x-baton-predicted-cached-tokens"),
-            moved_bytes=reply.count_in("x-baton-moved-bytes"),
-            miss_reason=reply.headers.get("x-baton-miss-reason", ""),
-            prefill_worker=reply.headers.get("x-baton-prefill", ""),
-            decode_worker=reply.headers.get("x-baton-decode", ""),
+            **_placement(reply),
         )
+
+
+def _placement(reply: Reply) -> dict[str, Any]:
+    return {
+        "num_predicted_cached_tokens": reply.count_in("x-baton-predicted-cached-tokens"),
+        "moved_bytes": reply.count_in("x-baton-moved-bytes"),
+        "miss_reason": reply.headers.get("x-baton-miss-reason", ""),
+        "prefill_worker": reply.headers.get("x-baton-prefill", ""),
+        "decode_worker": reply.headers.get("x-baton-decode", ""),
+        "placement_reason": reply.headers.get("x-baton-reason", ""),
+    }

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sys
+import time
 import uuid
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,10 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.bench.endpoint import Endpoint, Reply
-from benchmarks.compare.systems import HOST, VLLM_COMPUTED, Setup, System, role_flags, take_port
-from decode_worker.profile import DECODE
+from benchmarks.compare.systems import HOST, VLLM_BUSY, VLLM_COMPUTED, Setup, System, take_port
+from cluster_api.errors import UserError
 from kv_transfer.native import PRIVATE_LIBRARIES, tcp_environment
-from prefill_worker.profile import PREFILL
 
 _STORE_BYTES = "vllm:mooncake_store_operation_bytes_total"
 _HANDED_OFF = "vllm:mooncake_bytes_transferred_sum", {}
@@ -31,10 +31,15 @@ def has_router() -> bool:
 class Connectors(System):
     """Behind `vllm-router`, or else driven by the client, which spares it a hop."""
 
-    def __init__(self, name: str, setup: Setup, with_router: bool) -> None:
-        super().__init__(name, setup, setup.num_engines)
-        self._with_router = with_router
+    def __init__(self, name: str, setup: Setup, with_router: bool, protocol: str) -> None:
+        super().__init__(name, setup, setup.sizes.num_engines)
+        if not with_router and self.num_engines > 2:
+            raise UserError("more than one engine in a role needs vllm-router")
+        self._with_router, self._protocol = with_router, protocol
+        # The router passes on the decode engine's count, to which a handoff is a hit.
+        self.reports_reuse = not with_router
         self.counters = {
+            "busy": VLLM_BUSY,
             "moved_bytes": [_HANDED_OFF, _PUT, _GOT],
             "store_bytes": [_PUT, _GOT],
             "computed_tokens": [VLLM_COMPUTED],
@@ -99,13 +104,23 @@ class Connectors(System):
         # The lookup port only names a socket file, which engines on one host must not share.
         store = {"lookup_rpc_port": take_port(), "save_decode_cache": not is_prefill}
         both = [
-            _connector("MooncakeConnector", role, mooncake_protocol="tcp"),
+            _connector("MooncakeConnector", role, mooncake_protocol=self._protocol),
             _connector("MooncakeStoreConnector", "kv_both" if is_prefill else role, **store),
         ]
         transfer = json.dumps(_connector("MultiConnector", role, connectors=both))
-        flags = [*role_flags(PREFILL if is_prefill else DECODE), f"--kv-transfer-config={transfer}"]
-        own = environment | {"VLLM_MOONCAKE_BOOTSTRAP_PORT": str(bootstrap_port or take_port())}
-        return self.serve(name, flags, self.setup.sizes.cache_bytes, **own)
+        sizes = self.setup.sizes
+        own = environment | {
+            "VLLM_MOONCAKE_BOOTSTRAP_PORT": str(bootstrap_port or take_port()),
+            # A request cancelled at a run's end would hold its blocks for eight minutes.
+            "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": str(
+                round(max(30, sizes.fleet_seconds, sizes.burst_seconds))
+            ),
+        }
+        if self._protocol == "nvlink_intra":
+            own["MC_INTRANODE_NVLINK"] = "1"
+        prefill_bytes, decode_bytes = sizes.split_cache(sizes.connectors_prefill_share)
+        cache_bytes = prefill_bytes if is_prefill else decode_bytes
+        return self.serve(name, [f"--kv-transfer-config={transfer}"], cache_bytes, **own)
 
     def _start_router(self, prefills: dict[str, int], decodes: list[str]) -> str:
         port = take_port()
@@ -132,7 +147,10 @@ class PairedEndpoint(Endpoint):
         super().__init__(decode_url, model)
         self._prefill_url, self._source = prefill_url, source
 
-    async def complete(self, prompt: NDArray[np.uint32], num_tokens: int) -> Reply:
+    async def complete(
+        self, prompt: NDArray[np.uint32], num_tokens: int, reply: Reply | None = None
+    ) -> Reply:
+        reply = reply or Reply(time.perf_counter())
         shared = {"transfer_id": f"xfer-{uuid.uuid4()}"}
         sending = {"do_remote_decode": True, "do_remote_prefill": False, **shared}
         taking = {"do_remote_decode": False, "do_remote_prefill": True, **shared, **self._source}
@@ -140,12 +158,16 @@ class PairedEndpoint(Endpoint):
         first = self.encode(prompt, 1, kv_transfer_params=sending, **plain)
         second = self.encode(prompt, num_tokens, kv_transfer_params=taking)
         # If the prefill fails, the group cancels the decode, which would wait for minutes.
-        async with asyncio.TaskGroup() as tasks:
-            prefill = tasks.create_task(self._prefill(first))
-            decode = tasks.create_task(self.stream(second))
-        # The decode engine counts whatever it was handed as cached.
-        decode.result().num_cached_tokens = prefill.result()
-        return decode.result()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                prefill = tasks.create_task(self._prefill(first))
+                tasks.create_task(self.stream(second, reply))
+        except ExceptionGroup as errors:
+            reply.error, reply.ended_at = repr(errors.exceptions[0])[:200], time.perf_counter()
+        else:
+            # The decode engine counts whatever it was handed as cached.
+            reply.num_cached_tokens = prefill.result()
+        return reply
 
     async def _prefill(self, body: bytes) -> int:
         async with self.http.post(f"{self._prefill_url}/v1/completions", data=body) as response:

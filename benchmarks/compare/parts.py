@@ -1,26 +1,24 @@
-"""The measurements. Each records samples as it goes, so that a time limit loses few."""
+"""Measurements of lone requests. Each records as it goes, so that a time limit loses little."""
 
 import asyncio
 import statistics
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from baton.bench.endpoint import Endpoint, Reply
-from baton.bench.replay import Replay
-from baton.bench.summary import Targets, summarise
 from baton.bench.workload import Session
 from benchmarks.compare.sizes import Sizes
 from benchmarks.compare.systems import System
 
 Tokens = NDArray[np.uint32]
 # Not one, which a system could answer without a handoff.
-_FEW_TOKENS = 3
+FEW_TOKENS = 3
+_BRANCH_TOKENS = 130
 _SETTLE_SECONDS = 0.1
 
 
@@ -32,6 +30,8 @@ class Row:
     endpoint: Endpoint
     sizes: Sizes
     sessions: Sequence[Session]
+    index: int
+    """Among its system's rows, which share a cache and so must not share text."""
     random: np.random.Generator
     samples: dict[str, list[float]] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Row:
     def draw(self, length: int) -> Tokens:
         return self.random.integers(32, 127, length, dtype=np.uint32)
 
-    async def ask(self, prompt: Tokens, num_tokens: int = _FEW_TOKENS) -> Reply:
+    async def ask(self, prompt: Tokens, num_tokens: int = FEW_TOKENS) -> Reply:
         reply = await self.endpoint.complete(prompt, num_tokens)
         if reply.error or len(reply.token_ids) != num_tokens:
             raise RuntimeError(reply.error or f"{len(reply.token_ids)} of {num_tokens} tokens came")
@@ -64,7 +64,7 @@ async def warm_up(row: Row) -> None:
     fixed = np.random.default_rng(0).integers(32, 127, 200, dtype=np.uint32)
     row.details["fixed_answer"] = (await row.ask(fixed, 8)).token_ids
     prompt = row.draw(min(row.sizes.cold_tokens))
-    for num_new_tokens in (row.sizes.new_tokens, 16, 0):
+    for num_new_tokens in (*row.sizes.new_tokens, 0):
         prompt = row.next_turn(prompt, await row.ask(prompt, 8), num_new_tokens)
     await row.ask_together((row.draw(40 + 9 * i) for i in range(max(row.sizes.streams))), 8)
 
@@ -74,21 +74,23 @@ async def warm(row: Row) -> None:
 
     Each repeat is a branch of one history, so that all the long answers are made in one batch.
     """
-    sizes, branches = row.sizes, []
+    sizes = row.sizes
+    cases = list(product(sizes.new_tokens, range(sizes.repeats + 1)))
     for length in sizes.warm_tokens:
-        history = row.draw(length - sizes.answer_tokens - sizes.new_tokens)
+        history = row.draw(length - sizes.answer_tokens - _BRANCH_TOKENS)
         await row.ask(history)
-        for repeat in range(sizes.repeats + 1):
-            own = row.draw(sizes.new_tokens - 13 * repeat % sizes.new_tokens)
-            branches.append((length, repeat, np.concatenate([history, own])))
-    answers = await row.ask_together((prompt for *_, prompt in branches), sizes.answer_tokens)
-    for (length, repeat, prompt), answer in zip(branches, answers, strict=True):
-        await asyncio.sleep(_SETTLE_SECONDS)
-        turn = row.next_turn(prompt, answer, sizes.new_tokens)
-        reply = await row.ask(turn)
-        if repeat:
-            row.record(f"warm_ms/{length}", 1000 * reply.first_token_seconds)
-            row.record(f"warm_computed_tokens/{length}", len(turn) - (reply.num_cached_tokens or 0))
+        ends = (row.draw(_BRANCH_TOKENS - 13 * repeat % _BRANCH_TOKENS) for _, repeat in cases)
+        prompts = [np.concatenate([history, end]) for end in ends]
+        answers = await row.ask_together(prompts, sizes.answer_tokens)
+        for (num_new, repeat), prompt, answer in zip(cases, prompts, answers, strict=True):
+            await asyncio.sleep(_SETTLE_SECONDS)
+            turn = row.next_turn(prompt, answer, num_new)
+            reply = await row.ask(turn)
+            if repeat:
+                row.record(f"warm_ms/{length}/{num_new}", 1000 * reply.first_token_seconds)
+            if repeat and row.system.reports_reuse:
+                num_computed = len(turn) - (reply.num_cached_tokens or 0)
+                row.record(f"warm_computed_tokens/{length}/{num_new}", num_computed)
 
 
 async def cold(row: Row) -> None:
@@ -122,53 +124,3 @@ def inter_token_seconds(replies: Sequence[Reply], num_slices: int) -> list[float
 
     edges = pairwise(np.linspace(start, end, num_slices + 1))
     return [statistics.median(pace(reply, *edge) for reply in replies) for edge in edges]
-
-
-async def replay(row: Row) -> None:
-    """The same sessions each time, with new text and no pauses."""
-    sizes = row.sizes
-    after = await _count(row.system)
-    for _ in range(sizes.replays):
-        run = Replay(row.endpoint, seed=int(row.random.integers(1 << 62)))
-        await run.run(row.sessions, sizes.concurrency)
-        before, after = after, await _count(row.system)
-        spent = {name: n - before[name] for name, n in after.items()}
-        targets = Targets(sizes.first_token_target, sizes.inter_token_target)
-        summary = summarise(run.results, run.seconds, targets)
-        turns = [asdict(turn) for turn in run.results]
-        row.details.setdefault("replays", []).append({**asdict(summary), "turns": turns})
-        if not summary.first_token_seconds:
-            raise RuntimeError(f"every turn failed: {summary.errors}")
-        row.record("goodput", summary.goodput_turns_per_second)
-        row.record("throughput", summary.turns_per_second)
-        row.record("replay_p50_ms", 1000 * summary.first_token_seconds.p50)
-        row.record("replay_p90_ms", 1000 * summary.first_token_seconds.p90)
-        if summary.inter_token_seconds:
-            row.record("replay_inter_token_ms", 1000 * summary.inter_token_seconds.p50)
-        for name in ("moved", "store", "loopback"):
-            if f"{name}_bytes" in spent:
-                row.record(f"{name}_mb", spent[f"{name}_bytes"] / 1e6 / summary.num_turns)
-        ideal = summary.reuse.num_ideal_computed_tokens
-        row.record("computed_over_ideal", spent["computed_tokens"] / ideal)
-        row.record("predicted_share", summary.reuse.exact_prediction_share)
-        row.record("failed_turns", summary.num_failed)
-        row.record("failed_transfers", spent.get("failed_transfers"))
-
-
-async def _count(system: System) -> dict[str, float]:
-    """Once the saves that follow an answer are over, so that each counts where it was caused."""
-    await asyncio.sleep(system.save_delay_seconds)
-    earlier, counts = None, await system.count()
-    while counts != earlier:
-        await asyncio.sleep(4 * _SETTLE_SECONDS)
-        earlier, counts = counts, await system.count()
-    loopback = psutil.net_io_counters(pernic=True).get("lo")
-    return counts | ({"loopback_bytes": loopback.bytes_sent} if loopback else {})
-
-
-PARTS: dict[str, Callable[[Row], Awaitable[None]]] = {
-    "warm": warm,
-    "cold": cold,
-    "streams": streams,
-    "replay": replay,
-}

@@ -30,6 +30,10 @@ class Process:
                 preexec_fn=lambda: _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
             )
 
+    @property
+    def exit_status(self) -> int | None:
+        return self._process.poll()
+
     def check(self) -> None:
         """Raises if it has exited."""
         if self._process.poll() is not None:

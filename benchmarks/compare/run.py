@@ -1,29 +1,61 @@
 """Starts the systems in waves that fit the machine, and measures one row at a time."""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from baton.bench.workload import Session
-from benchmarks.compare.parts import PARTS, Row, warm_up
+from benchmarks.compare.cluster import Baton
+from benchmarks.compare.fleet import burst, fleet, verify
+from benchmarks.compare.output import Output
+from benchmarks.compare.parts import Row, cold, streams, warm, warm_up
 from benchmarks.compare.processes import stop_all
 from benchmarks.compare.sizes import Sizes
 from benchmarks.compare.systems import System
-from benchmarks.compare.table import render_table
+
+PARTS = ("fleet", "burst", "cold", "warm", "streams", "verify")
+_LONE_PARTS = {"cold": cold, "warm": warm, "streams": streams}
+_SPARE_SECONDS = 30
 
 
-def pack(systems: Sequence[System], max_engines: int) -> list[list[System]]:
+@dataclass(frozen=True)
+class Measurement:
+    name: str
+    limit_seconds: float
+    take: Callable[[Row], Awaitable[None]]
+
+
+def plan(parts: Sequence[str], sizes: Sizes) -> Iterator[Measurement]:
+    """Every load has its first run before any has its second."""
+    for part in parts:
+        if part == "fleet":
+            limit = sizes.prime_seconds + sizes.idle_seconds + sizes.fleet_seconds + _SPARE_SECONDS
+            for run in range(1, sizes.runs + 1):
+                for load in sizes.loads:
+                    take = partial(fleet, load=load, run=run)
+                    yield Measurement(f"fleet of {load}, run {run}", limit, take)
+        elif part == "burst":
+            limit = sizes.burst_seconds + _SPARE_SECONDS
+            for run in range(1, sizes.burst_runs + 1):
+                yield Measurement(f"burst, run {run}", limit, partial(burst, run=run))
+        elif part == "verify":
+            yield Measurement(part, sizes.verify_seconds, verify)
+        else:
+            yield Measurement(part, getattr(sizes, f"{part}_seconds"), _LONE_PARTS[part])
+
+
+def pack(systems: Sequence[System], fits: Callable[[list[System]], bool]) -> list[list[System]]:
     """Each system joins the first wave with room. One that is too large has a wave to itself."""
     waves: list[list[System]] = []
     for system in systems:
         for wave in waves:
-            if sum(each.num_engines for each in (*wave, system)) <= max_engines:
+            if fits([*wave, system]):
                 wave.append(system)
                 break
         else:
@@ -32,45 +64,95 @@ def pack(systems: Sequence[System], max_engines: int) -> list[list[System]]:
 
 
 class Comparison:
-    def __init__(
-        self, sizes: Sizes, sessions: Sequence[Session], out: Path, about: dict[str, Any]
-    ) -> None:
-        self._sizes, self._sessions, self._out = sizes, sessions, out
-        self._started_at = time.monotonic()
-        self.results: dict[str, Any] = {**about, "rows": {}, "seconds": {}, "errors": {}}
+    """The systems of a wave start together, and then take turns to be measured."""
 
-    async def measure(self, wave: Sequence[System], parts: Sequence[str], start_seconds: float):
-        try:
+    def __init__(
+        self, sizes: Sizes, sessions: Sequence[Session], output: Output, about: dict[str, Any]
+    ) -> None:
+        self._sizes, self._sessions, self._output = sizes, sessions, output
+        self._started_at = time.monotonic()
+        self._turn = asyncio.Lock()
+        self._starting: set[str] = set()
+        self.results: dict[str, Any] = {
+            "notes": [],
+            "rows": {},
+            "seconds": {},
+            "errors": {},
+            **about,
+        }
+
+    async def measure(
+        self,
+        wave: Sequence[System],
+        parts: Sequence[str],
+        start_seconds: float,
+        wait_seconds: float = 0,
+    ) -> None:
+        """A system that is ready waits up to `wait_seconds` for the others to have started."""
+        self._starting = {system.name for system in wave}
+        may_begin = asyncio.Event()
+
+        async def run(system: System) -> None:
             async with AsyncExitStack() as stack:
-                rows: dict[str, Row] = {}
-                starts = (self._start(system, start_seconds, stack) for system in wave)
-                for started in await asyncio.gather(*starts):
-                    rows |= started
-                for part in parts:
-                    limit_seconds = getattr(self._sizes, f"{part}_seconds")
+                rows = await self._start(system, start_seconds, stack)
+                self._starting.remove(system.name)
+                if not self._starting:
+                    may_begin.set()
+                elif rows:
+                    asyncio.get_running_loop().call_later(wait_seconds, may_begin.set)
+                await may_begin.wait()
+                for measurement in plan(parts, self._sizes):
                     for name, row in rows.items():
-                        async with self._step(f"{name}: {part}", limit_seconds):
-                            row.system.check()
-                            await PARTS[part](row)
+                        if measurement.take is verify and (
+                            row.index or not isinstance(system, Baton)
+                        ):
+                            continue
+                        async with self._turn:
+                            await self._take(measurement, name, row)
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for system in wave:
+                    tasks.create_task(run(system))
         finally:
+            self._output.save(self.results)
             stop_all([process for system in wave for process in system.processes])
 
     async def _start(self, system: System, seconds: float, stack: AsyncExitStack) -> dict[str, Row]:
         endpoints, rows = {}, {}
         async with self._step(f"{system.name}: start", seconds):
             endpoints = await system.start()
-        if not endpoints:
-            stop_all(system.processes)
-        for name, endpoint in endpoints.items():
+        for index, (name, endpoint) in enumerate(endpoints.items()):
             await stack.enter_async_context(endpoint)
-            # Rows of one system share its cache, so each draws text of its own.
-            random = np.random.default_rng(list(name.encode()))
-            row = rows[name] = Row(system, endpoint, self._sizes, self._sessions, random)
+            random = np.random.default_rng(1 + index)
+            row = Row(system, endpoint, self._sizes, self._sessions, index, random)
             self.results["rows"][name] = {"samples": row.samples, "details": row.details}
             async with self._step(f"{name}: warm-up", self._sizes.warm_up_seconds):
                 await warm_up(row)
-        # One that could not answer at all would only use up its time limits.
-        return {name: row for name, row in rows.items() if "fixed_answer" in row.details}
+            # One that could not answer at all would only use up its time limits.
+            if "fixed_answer" in row.details:
+                rows[name] = row
+        if not rows:
+            await asyncio.to_thread(stop_all, system.processes)
+        return rows
+
+    async def _take(self, measurement: Measurement, name: str, row: Row) -> None:
+        step, system, notes = f"{name}: {measurement.name}", row.system, self.results["notes"]
+        if self._starting:
+            notes.append(f"{step} began while {', '.join(sorted(self._starting))} was starting.")
+        async with self._step(step, measurement.limit_seconds):
+            system.check()
+            await measurement.take(row)
+        async with self._step(f"{step}, afterwards", self._sizes.idle_seconds + _SPARE_SECONDS):
+            self._output.plot(self.results)
+            if not await system.await_idle():
+                notes.append(f"{step} left the system busy: {await system.count()}")
+            state = await system.inspect()
+            row.details.setdefault("after", {})[measurement.name] = state
+            if "num_departures" in state:
+                row.samples["departures"] = [state["num_departures"]]
+            if problems := state.get("problems"):
+                raise RuntimeError("; ".join(problems))
 
     @asynccontextmanager
     async def _step(self, name: str, limit_seconds: float) -> AsyncIterator[None]:
@@ -92,10 +174,4 @@ class Comparison:
                 self.results["errors"][name] = problem
             at = now - self._started_at
             print(f"[{at:4.0f} s] {name}, {now - began:.1f} s {problem}", flush=True)
-            self.save()
-
-    def save(self) -> None:
-        pending = self._out / "results.tmp"
-        pending.write_text(json.dumps(self.results))
-        pending.replace(self._out / "results.json")
-        (self._out / "results.md").write_text(render_table(self.results))
+            self._output.save(self.results)

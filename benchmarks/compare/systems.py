@@ -1,11 +1,12 @@
-"""What the systems have in common, and the two simple ones."""
+"""What the systems have in common, and one plain vLLM."""
 
 import asyncio
 import os
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,17 +17,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton.bench.endpoint import Endpoint
 from baton.local import free_ports
 from baton.models import ModelFiles
-from baton.options import read_config
 from benchmarks.compare.processes import Process
 from benchmarks.compare.sizes import Sizes
-from decode_worker.profile import DECODE
-from engine_host.profile import RoleProfile
 from k3_cpu.plugin import has_gpu
-from prefill_worker.profile import PREFILL
 
 HOST = "127.0.0.1"
 _GPU_FLAGS = (
-    '--compilation-config={"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}',
+    '--compilation-config={"mode":0,"cudagraph_mode":"FULL_AND_PIECEWISE"}',
     "--gpu-memory-utilization=0.05",  # with a fixed cache, only what must be free at the start
 )
 _ENVIRONMENT = {
@@ -36,42 +33,64 @@ _ENVIRONMENT = {
     "VLLM_SSM_CONV_STATE_LAYOUT": "DS",
     "PYTHONUNBUFFERED": "1",
 }
-_POOL_BYTES = "baton_worker_pool_bytes_total"
+_RIVAL_FLAGS = (
+    "--enable-prefix-caching",
+    "--prefix-match-unit=64",  # by default a state is kept only at a block's edge
+    "--enable-mamba-shared-prefix-checkpoint",  # and one where two prompts were seen to part
+    "--long-prefill-token-threshold=0",
+    "--max-num-seqs=64",
+    "--enable-prompt-tokens-details",
+    "--disable-uvicorn-access-log",
+)
+# Graphs as large as vLLM's default, which a lower --max-num-seqs would otherwise shrink.
+_RIVAL_GPU_FLAGS = ("--max-num-batched-tokens=16384", "--max-cudagraph-capture-size=512")
+_RIVAL_CPU_FLAGS = ("--max-num-batched-tokens=1024",)
+_ENGINE_HOST_BYTES = 6 << 30
+_POLL_SECONDS = 0.25
 _taken_ports: set[int] = set()
 
 Counter = tuple[str, dict[str, str]]
 """A sample's name, and labels that it must have."""
 VLLM_COMPUTED: Counter = "vllm:prompt_tokens_by_source_total", {"source": "local_compute"}
+VLLM_BUSY: list[Counter] = [("vllm:num_requests_running", {}), ("vllm:num_requests_waiting", {})]
 
 
 @dataclass(frozen=True)
 class Setup:
+    """One system's."""
+
     sizes: Sizes
     files: ModelFiles
     logs: Path
     vllm_flags: Sequence[str] = ()
-    rival_flags: Sequence[str] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def num_engines(self) -> int:
-        """In a disaggregated system."""
-        return self.sizes.num_prefill + self.sizes.num_decode
-
-    def engine_flags(self, cache_bytes: int) -> list[str]:
-        """For every engine of every system."""
-        context = f"--max-model-len={self.sizes.context_tokens}"
+    def engine_flags(self) -> list[str]:
+        """They come last, so that the operator's own override all others."""
         device = _GPU_FLAGS if has_gpu() else ()
-        return [context, f"--kv-cache-memory-bytes={cache_bytes}", *device, *self.vllm_flags]
+        return [f"--max-model-len={self.sizes.context_tokens}", *device, *self.vllm_flags]
 
 
 class System(ABC):
     counters: Mapping[str, Sequence[Counter]]
-    save_delay_seconds = 0.0
+    """Sums by name. "busy" is zero when no request is left in the system."""
+    reports_reuse = True
+    """Whether an answer's `cached_tokens` are those that no engine computed."""
 
     def __init__(self, name: str, setup: Setup, num_engines: int) -> None:
         self.name, self.setup, self.num_engines = name, setup, num_engines
         self.processes: list[Process] = []
         self.metrics_urls: list[str] = []
+
+    @property
+    def gpu_bytes(self) -> int:
+        sizes = self.setup.sizes
+        each = self.setup.files.weight_bytes + sizes.working_bytes
+        return sizes.total_cache_bytes + self.num_engines * each
+
+    @property
+    def host_bytes(self) -> int:
+        return self.setup.sizes.total_store_bytes + self.num_engines * _ENGINE_HOST_BYTES
 
     @abstractmethod
     async def start(self) -> dict[str, Endpoint]:
@@ -82,7 +101,8 @@ class System(ABC):
             threads = max(1, len(os.sched_getaffinity(0)) // self.num_engines)
             environment["OMP_NUM_THREADS"] = str(threads)
         log = self.setup.logs / f"{self.name}-{name}.log"
-        self.processes.append(Process(command, log, _ENVIRONMENT | environment))
+        environment = {**_ENVIRONMENT, **environment, **self.setup.environment}
+        self.processes.append(Process(command, log, environment))
 
     def serve(self, name: str, flags: Sequence[str], cache_bytes: int, **environment: str) -> str:
         """Starts `vllm serve`, and gives its URL."""
@@ -91,11 +111,11 @@ class System(ABC):
             *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(setup.files.folder)),
             *(flag for flag in setup.files.engine_flags() if not flag.startswith("--model=")),
             *(f"--host={HOST}", f"--port={port}", f"--served-model-name={setup.sizes.model}"),
-            *("--enable-prefix-caching", "--prefix-match-unit=64"),
-            *("--enable-prompt-tokens-details", "--disable-uvicorn-access-log"),
+            *_RIVAL_FLAGS,
+            *(_RIVAL_GPU_FLAGS if has_gpu() else _RIVAL_CPU_FLAGS),
+            f"--kv-cache-memory-bytes={cache_bytes}",
             *flags,
-            *setup.engine_flags(cache_bytes),
-            *setup.rival_flags,
+            *setup.engine_flags(),
         ]
         self.spawn(name, command, **environment)
         self.metrics_urls.append(f"http://{HOST}:{port}/metrics")
@@ -109,15 +129,40 @@ class System(ABC):
         while True:
             self.check()
             try:
-                return await _get(url)
+                return await get(url)
             except httpx.HTTPError:
                 await asyncio.sleep(0.5)
+
+    async def read_metrics(self) -> dict[str, str]:
+        """By URL, without the comments and vLLM's buckets, which are most of the bytes."""
+
+        def is_kept(line: str) -> bool:
+            is_bucket = line.startswith("vllm:") and "_bucket{" in line
+            return not (line.startswith("#") or "_created" in line or is_bucket)
+
+        texts = {url: (await get(url)).text for url in self.metrics_urls}
+        return {url: "\n".join(filter(is_kept, text.splitlines())) for url, text in texts.items()}
+
+    async def inspect(self) -> dict[str, Any]:
+        """What it says of itself. "problems" names workers that have left service."""
+        return {"metrics": await self.read_metrics()}
+
+    async def await_idle(self) -> bool:
+        """Whether, within the limit, no request was left and nothing was computed or moved."""
+        deadline = time.monotonic() + self.setup.sizes.idle_seconds
+        earlier, counts = None, await self.count()
+        while counts != earlier or counts["busy"]:
+            if time.monotonic() > deadline:
+                return False
+            await asyncio.sleep(_POLL_SECONDS)
+            earlier, counts = counts, await self.count()
+        return True
 
     async def count(self) -> dict[str, float]:
         """Each of `counters`, summed over its engines."""
         samples: list[Any] = []
-        for url in self.metrics_urls:
-            for family in text_string_to_metric_families((await _get(url)).text):
+        for text in (await self.read_metrics()).values():
+            for family in text_string_to_metric_families(text):
                 samples += family.samples
         return {
             name: sum(
@@ -130,65 +175,19 @@ class System(ABC):
         }
 
 
-class Baton(System):
-    def __init__(
-        self, name: str, setup: Setup, settings: Sequence[str], routes: Sequence[str]
-    ) -> None:
-        super().__init__(name, setup, setup.num_engines)
-        self._settings, self._routes = settings, routes
-        self.save_delay_seconds = read_config(None, list(settings), {}).pool.idle_seconds
-        self.counters = {
-            "moved_bytes": [
-                ("baton_worker_pulled_bytes_total", {}),  # from the pool too
-                (_POOL_BYTES, {"direction": "written"}),
-            ],
-            "store_bytes": [(_POOL_BYTES, {})],
-            "computed_tokens": [("baton_worker_computed_tokens_total", {"phase": "prefill"})],
-            "failed_transfers": [("baton_worker_pulls_total", {"outcome": "failed"})],
-        }
-
-    async def start(self) -> dict[str, Endpoint]:
-        sizes, port = self.setup.sizes, take_port()
-        command = [
-            *(sys.executable, "-m", "baton", "up", f"--model={sizes.model}", f"--port={port}"),
-            *(f"--prefill={sizes.num_prefill}", f"--decode={sizes.num_decode}"),
-            f"--log-dir={self.setup.logs / self.name}",
-            "--set=gateway.heartbeat_seconds=3600",  # an early heartbeat drops the headers
-            f"--set=pool.memory_bytes={sizes.store_bytes * self.num_engines}",
-            *(f"--set={setting}" for setting in self._settings),
-            *("--", *self.setup.engine_flags(sizes.cache_bytes)),
-        ]
-        self.spawn("up", command)
-        url = f"http://{HOST}:{port}"
-        await self.await_answer(f"{url}/ready")
-        while True:
-            cluster = (await self.await_answer(f"{url}/v1/cluster")).json()
-            if sum(worker["state"] == "ready" for worker in cluster["workers"]) >= self.num_engines:
-                break
-            await asyncio.sleep(0.5)
-        self.metrics_urls = cluster["metrics_urls"]
-        return {
-            f"{self.name} {route}": Endpoint(url, sizes.model, {"x-baton-route": route})
-            for route in self._routes
-        }
-
-
 class Colocated(System):
     def __init__(self, name: str, setup: Setup) -> None:
         super().__init__(name, setup, 1)
-        self.counters = {"computed_tokens": [VLLM_COMPUTED]}
+        self.counters = {"computed_tokens": [VLLM_COMPUTED], "busy": VLLM_BUSY}
 
     async def start(self) -> dict[str, Endpoint]:
-        # A prefill worker's steps, with a decode worker's number of streams.
-        streams = [flag for flag in role_flags(DECODE) if flag.startswith("--max-num-seqs")]
-        cache_bytes = self.setup.sizes.cache_bytes * self.setup.num_engines
-        url = self.serve("engine", [*role_flags(PREFILL), *streams], cache_bytes)
+        sizes = self.setup.sizes
+        # On a CPU the cache is host memory already.
+        can_offload = has_gpu() and sizes.store_bytes > 0
+        flags = [f"--kv-offloading-size={sizes.total_store_bytes / 2**30:g}"] if can_offload else []
+        url = self.serve("engine", flags, sizes.total_cache_bytes)
         await self.await_answer(f"{url}/health")
-        return {self.name: Endpoint(url, self.setup.sizes.model)}
-
-
-def role_flags(profile: RoleProfile) -> Sequence[str]:
-    return profile.gpu_flags if has_gpu() else profile.cpu_flags
+        return {self.name: Endpoint(url, sizes.model)}
 
 
 def take_port() -> int:
@@ -203,5 +202,5 @@ def _client() -> httpx.AsyncClient:
     return httpx.AsyncClient(timeout=10, trust_env=False)
 
 
-async def _get(url: str) -> httpx.Response:
+async def get(url: str) -> httpx.Response:
     return (await _client().get(url, headers={"connection": "close"})).raise_for_status()
