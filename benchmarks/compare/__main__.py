@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import psutil
 import uvloop
@@ -35,7 +36,7 @@ from k3_cpu.plugin import has_gpu
 def parse_arguments(given: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", allow_abbrev=False)
     add = parser.add_argument
-    many = {"action": "append", "default": []}
+    many: dict[str, Any] = {"action": "append", "default": []}
     add("--out", type=Path, required=True, help="for results.{json,md,png} and logs.tar.gz")
     add("--trace", help="the sessions to replay, as for baton bench")
     add("--preset", choices=PRESETS, default="gpu" if has_gpu() else "cpu")

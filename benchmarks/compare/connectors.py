@@ -14,12 +14,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.bench.endpoint import Endpoint, Reply
-from benchmarks.compare.systems import HOST, VLLM_BUSY, VLLM_COMPUTED, Setup, System, take_port
+from benchmarks.compare.systems import (
+    HOST,
+    VLLM_BUSY,
+    VLLM_COMPUTED,
+    Counter,
+    Setup,
+    System,
+    take_port,
+)
 from cluster_api.errors import UserError
 from kv_transfer.native import PRIVATE_LIBRARIES, tcp_environment
 
 _STORE_BYTES = "vllm:mooncake_store_operation_bytes_total"
-_HANDED_OFF = "vllm:mooncake_bytes_transferred_sum", {}
+_HANDED_OFF: Counter = "vllm:mooncake_bytes_transferred_sum", {}
 _PUT = _STORE_BYTES, {"operation": "save_put"}
 _GOT = _STORE_BYTES, {"operation": "load_get"}
 
