@@ -1,7 +1,8 @@
 import pytest
 
+from cluster_api.proto.generation_pb2 import Logprobs, Output
 from cluster_api.proto.worker_pb2 import Hello
-from engine_host.probes import canary_probe, warm_up_rounds
+from engine_host.probes import canary_probe, measure_canary, warm_up_rounds
 from engine_host.watchdog import is_working
 
 MODEL, TRITON = "/x/torch/nn/modules/module.py", "/x/triton/compiler/compiler.py"
@@ -35,3 +36,20 @@ def test_canary_is_the_same_everywhere_and_never_cached():
 )
 def test_only_real_work_counts_as_progress(before, after, expected):
     assert is_working(before, after) == expected
+
+
+@pytest.mark.parametrize(
+    ("shifts", "is_repeatable", "noise"),
+    [
+        ([0, 0, 0, 0, 0, 0, 0, 0], True, 0),
+        ([0, 0, 0, 0.25, 0, 0.5, 0.75, 0], True, 0.5),
+        ([0, 0, 0.25, 0, 0, 0, 0, 0], False, 0.25),
+    ],
+)
+def test_canary_noise_comes_from_the_runs_that_round_another_way(shifts, is_repeatable, noise):
+    def run_round(probes):
+        steps = (Logprobs(token_ids=[1], values=[-1 - shifts.pop(0)]) for _ in probes)
+        return [Output(request_id=probe.attempt_id, logprobs=[next(steps)]) for probe in probes]
+
+    first = measure_canary(lambda: canary_probe(Hello(max_tokens=2048), 20), run_round)
+    assert (first.steps[0].values, first.is_repeatable, first.noise) == ([-1], is_repeatable, noise)
