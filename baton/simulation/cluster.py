@@ -7,14 +7,17 @@ from functools import partial
 from baton.bench.workload import Turn
 from baton.simulation.clock import Clock
 from baton.simulation.engine import Engine, Job
-from baton.simulation.hardware import Hardware
+from baton.simulation.hardware import Hardware, Machine
 from baton.simulation.keys import KeyMaker
 from baton.simulation.policies import Baseline, Policy
 from baton.simulation.results import Outcome
 from baton.simulation.store import Store
 from cluster_api.config import Config
+from cluster_api.config.worker import DecodeConfig
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import PullResult
+from decode_worker.policy import StreamFirstPolicy
+from engine_host.step_policy import StepPolicy
 from kv_transfer.retention import Reason, plan_cuts
 from router.dispatch import Dispatcher, Ticket
 from router.fleet import Fleet
@@ -31,6 +34,7 @@ class Setup:
     policy: Policy = Policy.BATON
     hardware: Hardware = field(default_factory=Hardware)
     config: Config = field(default_factory=Config)
+    make_step_policy: Callable[[DecodeConfig], StepPolicy] = StreamFirstPolicy
 
 
 class SimulatedCluster:
@@ -41,7 +45,7 @@ class SimulatedCluster:
         if setup.policy is Policy.BATON:
             self.router = Dispatcher(setup.config, self.fleet, lambda: clock.now, clock.call_later)
         self.prefill, self.decode = (
-            [Engine(f"{role}-{i}", role, machine, clock, self.fleet) for i in range(count)]
+            [self._make_engine(f"{role}-{i}", role, machine) for i in range(count)]
             for role, machine, count in (
                 ("prefill", hardware.prefill, setup.num_prefill),
                 ("decode", hardware.decode, setup.num_decode),
@@ -50,8 +54,18 @@ class SimulatedCluster:
         if setup.policy is not Policy.BATON:
             self.router = Baseline(setup.policy, self.prefill, self.decode)
         self.engines = {engine.worker.id: engine for engine in (*self.prefill, *self.decode)}
+        if hardware.shares_device:
+            for engine in self.engines.values():
+                engine.same_device = [each for each in self.engines.values() if each is not engine]
         sizes = hardware.decode.row_bytes, hardware.decode.state_bytes, hardware.decode.block_tokens
         self.pool = Store(setup.pool_bytes, *sizes)
+
+    def _make_engine(self, name: str, role: str, machine: Machine) -> Engine:
+        setup = self.setup
+        hello = machine.hello(name, role, "shared" if setup.hardware.shares_device else "")
+        hello.max_prefill_share = setup.config.decode.prefill_share
+        policy = setup.make_step_policy(setup.config.decode)
+        return Engine(hello, machine, policy, self.clock, self.fleet)
 
     def send(
         self, turn: Turn, request: pb.GenerateRequest, on_end: Callable[[Outcome], None]
@@ -90,13 +104,19 @@ class _Life:
         engines, last = self._cluster.engines, self._last
         self._first, self._decode = engines[plan.prefill or plan.decode], engines[plan.decode]
         cuts = self._plan_cuts()
-        if plan.prefill:
-            self._first.submit(
-                Job(self._keys, last, 0, dict(cuts), self._begin, self._on_prefilled)
-            )
-        on_admit = self._on_reserved if plan.prefill else self._begin
         sizes = last + 1, self.outcome.num_output_tokens
-        self._decode.submit(Job(self._keys, *sizes, cuts, on_admit, self._on_token, self._finish))
+        first = answer = Job(self._keys, *sizes, cuts, self._begin, self._on_token, self._finish)
+        if plan.prefill:
+            first = Job(self._keys, last, 0, dict(cuts), self._begin, self._on_prefilled)
+            first.on_step, answer.on_admit = self._decode.wake, self._on_reserved
+            answer.source, answer.position, answer.is_pulling = first, last, True
+        own = self._count_resumable(self._first)
+        first.position = max(own, plan.source.snapshot.num_tokens if plan.source else 0)
+        first.is_pulling = first.position > own
+        first.priority = answer.priority = self.ticket.request.priority
+        self._first.submit(first)
+        if plan.prefill:
+            self._decode.submit(answer)
 
     def _plan_cuts(self) -> dict[int, bool]:
         retention = self._cluster.setup.config.retention
@@ -120,6 +140,7 @@ class _Life:
                 engine.report.unpooled.append(key)
         engine.store.resume(self._keys, start)
         self.outcome.num_cached_tokens = start
+        job.is_pulling = pull is not None
         if source is None or pull is None:
             engine.start(job, start)
         elif source.is_pool:

@@ -1,25 +1,24 @@
-"""A simulated worker: continuous batching with chunked prefill, and the reports of a real one."""
+"""A simulated worker: a real worker's step policy and reports, over modelled time and memory."""
 
 import heapq
 import math
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from operator import mul
 
 from baton.simulation.clock import Clock
 from baton.simulation.hardware import Machine
 from baton.simulation.keys import SpanKeys
 from baton.simulation.store import Pages, Store
-from cluster_api.proto.worker_pb2 import Command, Report, Step
-from router.cost import amounts_of
+from cluster_api.proto.worker_pb2 import Command, Hello, Report, Step
+from engine_host.step_policy import PendingPrompt, StepInputs, StepPolicy
 from router.fleet import Fleet, Worker
 
-_LEAST_SHARE_TOKENS = 256
 # Steps that only decode are simulated in runs of at most this long, with one report for each.
 _RUN_SECONDS = 1.0
+# Or this long, while a prompt waits for its turn or another worker may want the device.
+_SHORT_RUN_SECONDS = 0.05
 _NUM_IDLE_REPORTS = 30
 
 
@@ -37,24 +36,42 @@ class Job:
     on_prefilled: Callable[[], None]
     on_end: Callable[[], None] = lambda: None
     position: int = 0
+    """Before it starts, where it expects to."""
+    is_pulling: bool = False
+    priority: int = 0
+    source: "Job | None" = None
+    """The remote prefill that it takes over."""
+    on_step: Callable[[], None] = lambda: None
+    num_step_tokens: int = 0
+    """Of its worker's steps, once it has computed in one."""
+    has_memory: bool = False
     pages: Pages = field(default_factory=list)
+
+    @property
+    def num_chunk_tokens(self) -> int:
+        """To its end, or to the next state that is kept."""
+        ends = (cut for cut in self.cuts if self.position < cut < self.num_prompt_tokens)
+        return min(ends, default=self.num_prompt_tokens) - self.position
 
 
 class Engine:
-    def __init__(self, name: str, role: str, machine: Machine, clock: Clock, fleet: Fleet) -> None:
-        self.machine, self._clock, self._fleet = machine, clock, fleet
-        self.worker = Worker(name, machine.hello(name, role), self._obey)
+    def __init__(
+        self, hello: Hello, machine: Machine, policy: StepPolicy, clock: Clock, fleet: Fleet
+    ) -> None:
+        self.machine, self._policy, self._clock, self._fleet = machine, policy, clock, fleet
+        self.worker = Worker(hello.worker_id, hello, self._obey)
         state_bytes = machine.state_bytes // machine.num_ranks
         sizes = machine.row_bytes, state_bytes, machine.block_tokens
         self.store = Store(machine.capacity_bytes, *sizes)
         self.report = Report(hello=self.worker.hello)
         """What the next report carries."""
         self.slowdown, self.link_free_at = 1.0, 0.0
-        self._speed = machine.speed
+        self.same_device: Sequence[Engine] = ()
+        self.device_share = 0.0
+        """Of the step in progress, the share in which its kernels want the device."""
         self._jobs: dict[Job, None] = {}
-        self._waiting: deque[Job] = deque()
         self._later: list[tuple[int, Callable[[], None]]] = []
-        self._prefilling: list[Job] = []
+        self._prompts: dict[str, Job] = {}
         self._decoding: list[tuple[int, int, Job]] = []
         self._num_steps = self._num_context_tokens = self._epoch = 0
         self._numbers, self._is_stepping = count(), False
@@ -64,20 +81,20 @@ class Engine:
 
     def submit(self, job: Job) -> None:
         self._jobs[job] = None
-        self._waiting.append(job)
-        self._wake()
+        length = min(job.num_prompt_tokens + job.num_output_tokens, self.machine.context_tokens)
+        job.pages = self.store.pages(job.keys, length)
+        # vLLM schedules a step ahead, so a busy engine takes a newcomer one step late.
+        self.after_steps(1, partial(self._prompts.__setitem__, str(next(self._numbers)), job))
 
     def start(self, job: Job, position: int) -> None:
-        job.position = position
+        job.position, job.is_pulling = position, False
         if position in job.cuts:
             self.store.park(job.keys, position, job.cuts[position])
-        # vLLM schedules a step ahead, so a busy engine takes a newcomer one step late.
-        self.after_steps(1, partial(self._prefilling.append, job))
 
     def after_steps(self, count: int, action: Callable[[], None]) -> None:
         """After the step in progress and `count` more, or as soon as it has nothing to compute."""
         self._later.append((count, action))
-        self._wake()
+        self.wake()
 
     def _obey(self, command: Command) -> None:
         key, length = command.keep.key, command.keep.num_tokens
@@ -86,14 +103,14 @@ class Engine:
                 job.cuts[length] = True
                 return
         self.report.not_kept.append(key)
-        self._wake()
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if self._run:
             (began_at, step), self._run = self._run, None
             num_steps = max(1, math.ceil((self._clock.now - began_at) / step.seconds))
             left = began_at + num_steps * step.seconds - self._clock.now
-            self._after(left, partial(self._end_step, step, num_steps, []))
+            self._after(left, partial(self._end_step, step, num_steps, {}))
         elif not self._is_stepping:
             self._is_stepping = True
             self._after(0.0, self._begin_step)
@@ -103,67 +120,100 @@ class Engine:
         epoch = self._epoch = self._epoch + 1
         self._clock.call_later(seconds, lambda: action() if epoch == self._epoch else None)
 
-    def _admit(self) -> None:
-        while self._waiting and len(self._jobs) - len(self._waiting) < self.machine.max_running:
-            job = self._waiting[0]
-            length = min(job.num_prompt_tokens + job.num_output_tokens, self.machine.context_tokens)
-            job.pages = self.store.pages(job.keys, length)
-            if not self.store.reserve(job.pages):
-                return
-            self._waiting.popleft().on_admit(job)
-            self.store.trim()
+    def _describe(self, name: str, job: Job) -> PendingPrompt:
+        """Memory is counted in blocks of one byte."""
+        source = job.source
+        return PendingPrompt(
+            id=name,
+            num_remaining_tokens=job.num_prompt_tokens - job.position,
+            max_chunk_tokens=job.num_chunk_tokens,
+            num_missing_blocks=0 if job.has_memory else self.store.running.count_missing(job.pages),
+            priority=job.priority,
+            has_memory=job.has_memory,
+            is_pulling=job.is_pulling,
+            num_unoffered_rows=source.num_prompt_tokens - source.position if source else 0,
+            num_part_rows=source.num_step_tokens if source else 0,
+        )
 
-    def _do_what_is_due(self) -> None:
-        while self._later:
-            is_idle = not (self._prefilling or self._decoding)
-            due = [action for count, action in self._later if is_idle or count <= 0]
-            if not due:
-                return
+    def _plan(self) -> dict[str, int]:
+        """The tokens that each prompt computes in this step. Those that start take their memory."""
+        store, num_streams = self.store, len(self._decoding)
+        num_running = num_streams + sum(job.has_memory for job in self._prompts.values())
+        inputs = StepInputs(
+            prompts=[self._describe(*each) for each in self._prompts.items()],
+            max_tokens=max(1, self.machine.step_tokens - num_streams),
+            num_streams=num_streams,
+            num_free_blocks=store.capacity_bytes - store.running.num_bytes,
+            num_free_slots=self.machine.max_running - num_running,
+        )
+        counts = {}
+        for name, num_tokens in self._policy.plan(inputs).items():
+            job = self._prompts[name]
+            if not job.has_memory:
+                job.has_memory = True
+                store.reserve(job.pages)
+                job.on_admit(job)
+                store.trim()
+            if not job.is_pulling:
+                counts[name] = min(num_tokens, job.num_chunk_tokens)
+        return counts
+
+    def _do_what_is_due(self, is_idle: bool) -> None:
+        while due := [action for count, action in self._later if is_idle or count <= 0]:
             self._later = [each for each in self._later if not is_idle and each[0] > 0]
             for action in due:
                 action()
 
     def _begin_step(self) -> None:
-        self._admit()
-        self._do_what_is_due()
-        if not (self._prefilling or self._decoding):
-            self._is_stepping = False
+        self._do_what_is_due(is_idle=False)
+        counts = self._plan()
+        while self._later and not (counts or self._decoding):
+            self._do_what_is_due(is_idle=True)
+            counts = self._plan()
+        if not (counts or self._decoding):
+            self._is_stepping, self.device_share = False, 0.0
             self._idle(_NUM_IDLE_REPORTS)
             return
         step = Step(num_decodes=len(self._decoding), num_decode_pairs=self._num_context_tokens)
-        budget, advanced = max(1, self.machine.step_tokens - len(self._decoding)), []
-        share = max(_LEAST_SHARE_TOKENS, budget // max(1, len(self._prefilling)))
-        for job in self._prefilling:
-            end = min(job.position + min(share, budget), job.num_prompt_tokens)
-            end = min((cut for cut in job.cuts if job.position < cut < end), default=end)
-            step.num_prefill_tokens += end - job.position
-            step.num_prefill_pairs += (end - job.position) * (end + job.position) // 2
-            if end - job.position > 1:
+        for name, num_tokens in counts.items():
+            job = self._prompts[name]
+            step.num_prefill_tokens += num_tokens
+            step.num_prefill_pairs += num_tokens * (2 * job.position + num_tokens) // 2
+            if num_tokens > 1:
                 step.num_chunks += 1
                 step.num_history_tokens += job.position
-            budget, job.position = budget - (end - job.position), end
-            advanced.append(job)
-            if not budget:
-                break
-        step.seconds = sum(map(mul, self._speed, amounts_of(step))) * self.slowdown
+        self._time(step)
         num_steps = 1
         self._later = [(count - 1, action) for count, action in self._later]
-        if not (advanced or self._later):
+        if not (counts or self._later):
+            is_watchful = self.same_device or any(not j.is_pulling for j in self._prompts.values())
+            seconds = _SHORT_RUN_SECONDS if is_watchful else _RUN_SECONDS
             until_an_end = self._decoding[0][0] - self._num_steps
-            num_steps = min(until_an_end, math.ceil(_RUN_SECONDS / step.seconds))
+            num_steps = min(until_an_end, math.ceil(seconds / step.seconds))
             self._run = self._clock.now, step
-        self._after(num_steps * step.seconds, partial(self._end_step, step, num_steps, advanced))
+        self._after(num_steps * step.seconds, partial(self._end_step, step, num_steps, counts))
 
-    def _end_step(self, step: Step, num_steps: int, advanced: list[Job]) -> None:
+    def _time(self, step: Step) -> None:
+        """Workers that want one device get equal slices. Others are taken to go on as they are."""
+        kernels, launch = self.machine.time_step(step)
+        taken = sum(other.device_share for other in self.same_device)
+        share = max(1 - taken, 1 / (1 + sum(o.device_share > 0 for o in self.same_device)))
+        self.device_share = kernels / max(kernels, launch)
+        step.seconds = max(kernels / share, launch) * self.slowdown
+
+    def _end_step(self, step: Step, num_steps: int, counts: dict[str, int]) -> None:
         self._run = None
         self._num_steps += num_steps
         self._num_context_tokens += num_steps * step.num_decodes
         calls = []
-        for job in advanced:
+        for name, num_tokens in counts.items():
+            job = self._prompts[name]
+            job.position, job.num_step_tokens = job.position + num_tokens, self.machine.step_tokens
+            calls.append(job.on_step)
             if job.position in job.cuts:
                 self.store.park(job.keys, job.position, job.cuts[job.position])
             if job.position == job.num_prompt_tokens:
-                self._prefilling.remove(job)
+                del self._prompts[name]
                 calls.append(job.on_prefilled)
                 last_step = self._num_steps + max(0, job.num_output_tokens - 1)
                 heapq.heappush(self._decoding, (last_step, next(self._numbers), job))
@@ -178,6 +228,8 @@ class Engine:
             calls.append(job.on_end)
         if step.num_prefill_tokens or step.num_decodes:
             self.report.step.CopyFrom(step)
+            for _ in range(num_steps):
+                self._policy.observe(step)
         self._send()
         for call in calls:
             call()

@@ -1,6 +1,7 @@
 """What a simulated worker is: its speeds, sizes and links."""
 
 from collections.abc import Mapping, Sequence
+from operator import mul
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +10,8 @@ from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationErr
 from cluster_api.config.load import read_settings
 from cluster_api.config.section import Bytes, Section
 from cluster_api.errors import UserError
-from cluster_api.proto.worker_pb2 import Hello
-from router.cost import Link, Speed
+from cluster_api.proto.worker_pb2 import Hello, Step
+from router.cost import Link, Speed, amounts_of
 
 _Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -22,6 +23,8 @@ class Machine(Section):
 
     step_seconds: _Positive = 0.01
     prefill_step_seconds: _Rate = 0.0
+    launch_seconds: _Rate = 0.0
+    """The least that a step with a prompt takes. The device is free for what kernels leave."""
     prefill_token_seconds: _Positive = 5e-5
     prefill_pair_seconds: _Rate = 1.8e-10
     history_token_seconds: _Rate = 0.0
@@ -40,6 +43,8 @@ class Machine(Section):
     max_tokens: PositiveInt = 1_048_576
     max_running: PositiveInt = 128
     step_tokens: PositiveInt = 4096
+    is_gpu: bool = True
+    """Decides the router's first guess of its speed."""
     ladder_min_tokens: NonNegativeInt = 8192
     """A worker's default for `retention.ladder_min_tokens`."""
 
@@ -49,6 +54,11 @@ class Machine(Section):
         decode = self.decode_seconds, self.decode_pair_seconds
         chunk = self.prefill_step_seconds, self.history_token_seconds
         return Speed(self.step_seconds, *prefill, *decode, *chunk)
+
+    def time_step(self, step: Step) -> tuple[float, float]:
+        """The seconds of its kernels and of their launch, which overlap."""
+        kernels = sum(map(mul, self.speed, amounts_of(step)))
+        return kernels, self.launch_seconds if step.num_chunks else 0.0
 
     def link(self, is_pool: bool) -> Link:
         if is_pool:
@@ -61,7 +71,7 @@ class Machine(Section):
         room = self.capacity_bytes - self.state_bytes // self.num_ranks
         return max(1, min(self.max_tokens, room // self.row_bytes - 2 * self.block_tokens))
 
-    def hello(self, worker_id: str, role: str) -> Hello:
+    def hello(self, worker_id: str, role: str, device: str = "") -> Hello:
         return Hello(
             worker_id=worker_id,
             role=role,
@@ -71,6 +81,7 @@ class Machine(Section):
             state_bytes=self.state_bytes,
             max_running=self.max_running,
             max_step_tokens=self.step_tokens,
+            devices=[device or worker_id] if self.is_gpu else [],
         )
 
 
@@ -82,6 +93,8 @@ class Hardware(Section):
     decode: Machine = Machine()
     frontend_seconds: _Rate = 0.01
     """What the gateway and the router add to each first token."""
+    shares_device: bool = False
+    """Whether all workers take turns on one GPU."""
 
 
 def read_hardware(path: Path) -> Hardware:
@@ -107,7 +120,7 @@ def measured_hardware(workers: Sequence[Mapping[str, Any]]) -> Hardware:
             sizes = {"block_tokens": worker["block_size"], "max_tokens": worker["max_tokens"]}
             fields = {**worker["costs"], **sizes, "capacity_bytes": worker["capacity_bytes"]}
             if worker["traits"].get("device") == "cpu":
-                fields["ladder_min_tokens"] = _CPU_LADDER_MIN_TOKENS
+                fields |= {"ladder_min_tokens": _CPU_LADDER_MIN_TOKENS, "is_gpu": False}
             machines[worker["role"]] = Machine.model_validate(fields)
     if "decode" not in machines:
         raise UserError("the cluster has no decode worker to measure")

@@ -27,6 +27,11 @@ class _Holdings:
     def num_bytes(self) -> int:
         return len(self.pages) * self._page_bytes + self._num_states * self._state_bytes
 
+    def count_missing(self, pages: Pages) -> int:
+        """The bytes that one more holder of these would add."""
+        num_pages = len(pages) - sum(map(self.pages.__contains__, pages))
+        return num_pages * self._page_bytes + self._state_bytes
+
     def add(self, pages: Pages) -> None:
         self.pages.update(pages)
         self._num_states += 1
@@ -76,14 +81,10 @@ class Store:
         num_rows = num_pages * self._page_chunks * CHUNK_TOKENS
         return max(num_rows, self.count_resumable(keys, max_tokens))
 
-    def reserve(self, pages: Pages) -> bool:
-        """For a running request. False if running requests leave no room."""
+    def reserve(self, pages: Pages) -> None:
+        """For a running request, which must fit beside the others that run."""
         self.running.add(pages)
-        if self.running.num_bytes > self.capacity_bytes:
-            self.running.remove(pages)
-            return False
         self._all.add(pages)
-        return True
 
     def release(self, pages: Pages) -> None:
         self.running.remove(pages)
