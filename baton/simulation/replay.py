@@ -36,6 +36,7 @@ def replay(
     clients: Sequence[Client],
     concurrency: int | None = None,
     on_request: Callable[[], None] = lambda: None,
+    until: float = float("inf"),
 ) -> list[Outcome]:
     """At most `concurrency` sessions run at once. A refused turn is not tried again."""
     clock, outcomes = cluster.clock, list[Outcome]()
@@ -78,5 +79,5 @@ def replay(
 
     for _ in range(min(concurrency or len(clients), len(clients))):
         begin_next()
-    clock.run()
+    clock.run(until)
     return outcomes
