@@ -29,6 +29,7 @@ def describe(config: Config, engine: Engine, role: str, metrics_url: str) -> Hel
         max_step_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
         metrics_url=metrics_url,
         failure_domain=engine.group.name if engine.group else worker_id,
+        max_prefill_share=config.decode.prefill_share,
         devices=filter(None, engine.core.collective_rpc(_device_uuid)),
     )
 

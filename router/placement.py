@@ -21,6 +21,8 @@ __all__ = ["Plan", "Source", "place"]
 
 # Of the workers that hold the same, only the least pressed are priced.
 _NUM_ALIKE = 3
+# A prompt is long if it would fill more than this many of a decode worker's steps.
+_LONG_STEPS = 2
 
 
 class _Option(NamedTuple):
@@ -145,7 +147,7 @@ def _options(
         answer += weight * backlog
         if remote is None or need.route != ROUTE_DISAGGREGATED:
             leg = legs.cheapest_leg(decode, need, origins, 0.0, weight)
-            is_long = need.num_tokens - leg.start > decode.step_tokens
+            is_long = need.num_tokens - leg.start > _LONG_STEPS * decode.step_tokens
             if not (remote and is_long and refuses_long_prompts(decode, need)):
                 is_full = _is_full(decode, need, gap, leg.compute_seconds, config)
                 yield _Option(is_full, leg.cost + answer, leg.seconds, leg, decode)

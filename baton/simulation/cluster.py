@@ -6,8 +6,9 @@ from functools import partial
 
 from baton.bench.workload import Turn
 from baton.simulation.clock import Clock
-from baton.simulation.engine import Engine, Job
+from baton.simulation.engine import Engine
 from baton.simulation.hardware import Hardware, Machine
+from baton.simulation.job import Job
 from baton.simulation.keys import KeyMaker
 from baton.simulation.policies import Baseline, Policy
 from baton.simulation.results import Outcome
@@ -18,7 +19,7 @@ from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import PullResult
 from decode_worker.policy import StreamFirstPolicy
 from engine_host.step_policy import StepPolicy
-from kv_transfer.retention import Reason, plan_cuts
+from kv_transfer.retention import Reason, plan_cuts, plan_rungs
 from router.dispatch import Dispatcher, Ticket
 from router.fleet import Fleet
 from router.plans import Plan
@@ -93,7 +94,7 @@ class _Life:
         sizes = turn.num_prompt_tokens, turn.num_output_tokens
         self.outcome = Outcome(request.tenant, self._clock.now, *sizes)
         self._reserved: tuple[Job, float] | None = None
-        self._is_prefilled = False
+        self._is_prefilled = self._is_leased = False
 
     def _on_refusal(self, error: pb.Error) -> None:
         self.outcome.error, self.outcome.ended_at = error, self._clock.now
@@ -110,20 +111,28 @@ class _Life:
             first = Job(self._keys, last, 0, dict(cuts), self._begin, self._on_prefilled)
             first.on_step, answer.on_admit = self._decode.wake, self._on_reserved
             answer.source, answer.position, answer.is_pulling = first, last, True
+        if self._first.machine.is_gpu:
+            first.rungs = plan_rungs(last + 1, self._ladder_min_tokens)
         own = self._count_resumable(self._first)
         first.position = max(own, plan.source.snapshot.num_tokens if plan.source else 0)
         first.is_pulling = first.position > own
+        if plan.source and not plan.source.is_pool:
+            # A peer leases its snapshot at once, so it is still there when the pull begins.
+            self._is_leased = plan.source.snapshot.key in engines[plan.source.holder].store
         first.priority = answer.priority = self.ticket.request.priority
         self._first.submit(first)
         if plan.prefill:
             self._decode.submit(answer)
 
+    @property
+    def _ladder_min_tokens(self) -> int:
+        given = self._cluster.setup.config.retention.ladder_min_tokens
+        return self._first.machine.ladder_min_tokens if given is None else given
+
     def _plan_cuts(self) -> dict[int, bool]:
-        retention = self._cluster.setup.config.retention
-        ladder = retention.ladder_min_tokens
-        ladder = self._first.machine.ladder_min_tokens if ladder is None else ladder
-        asked = self.ticket.request.checkpoints
-        cuts = plan_cuts(self._last + 1, asked, retention.interval_tokens, ladder)
+        interval = self._cluster.setup.config.retention.interval_tokens
+        ladder = 0 if self._first.machine.is_gpu else self._ladder_min_tokens
+        cuts = plan_cuts(self._last + 1, self.ticket.request.checkpoints, interval, ladder)
         return {position: why is not Reason.PROMPT_END for position, why in cuts.items()}
 
     def _begin(self, job: Job) -> None:
@@ -133,7 +142,7 @@ class _Life:
         if source and source.snapshot.num_tokens > start:
             cluster, (length, key) = self._cluster, source.snapshot
             holder = cluster.pool if source.is_pool else cluster.engines[source.holder].store
-            if key in holder:
+            if self._is_leased or key in holder:
                 holder.resume(self._keys, length)
                 start, pull = length, self._pull(engine, length, source.is_pool)
             elif source.is_pool:

@@ -3,14 +3,13 @@
 import heapq
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
 from baton.simulation.clock import Clock
 from baton.simulation.hardware import Machine
-from baton.simulation.keys import SpanKeys
-from baton.simulation.store import Pages, Store
+from baton.simulation.job import Job
+from baton.simulation.store import Store
 from cluster_api.proto.worker_pb2 import Command, Hello, Report, Step
 from engine_host.step_policy import PendingPrompt, StepInputs, StepPolicy
 from router.fleet import Fleet, Worker
@@ -20,38 +19,6 @@ _RUN_SECONDS = 1.0
 # Or this long, while a prompt waits for its turn or another worker may want the device.
 _SHORT_RUN_SECONDS = 0.05
 _NUM_IDLE_REPORTS = 30
-
-
-@dataclass(eq=False)
-class Job:
-    keys: SpanKeys
-    """Of the prompt and the whole answer."""
-    num_prompt_tokens: int
-    """To compute: a prefill worker leaves out the last."""
-    num_output_tokens: int
-    cuts: dict[int, bool]
-    """Where to keep a state, and whether that is a checkpoint."""
-    on_admit: Callable[["Job"], None]
-    """It has memory. Call `Engine.start` when whatever it pulls is there."""
-    on_prefilled: Callable[[], None]
-    on_end: Callable[[], None] = lambda: None
-    position: int = 0
-    """Before it starts, where it expects to."""
-    is_pulling: bool = False
-    priority: int = 0
-    source: "Job | None" = None
-    """The remote prefill that it takes over."""
-    on_step: Callable[[], None] = lambda: None
-    num_step_tokens: int = 0
-    """Of its worker's steps, once it has computed in one."""
-    has_memory: bool = False
-    pages: Pages = field(default_factory=list)
-
-    @property
-    def num_chunk_tokens(self) -> int:
-        """To its end, or to the next state that is kept."""
-        ends = (cut for cut in self.cuts if self.position < cut < self.num_prompt_tokens)
-        return min(ends, default=self.num_prompt_tokens) - self.position
 
 
 class Engine:
@@ -208,6 +175,8 @@ class Engine:
         calls = []
         for name, num_tokens in counts.items():
             job = self._prompts[name]
+            if any(job.position <= rung < job.position + num_tokens for rung in job.rungs):
+                self.store.park(job.keys, job.position, is_checkpoint=True)
             job.position, job.num_step_tokens = job.position + num_tokens, self.machine.step_tokens
             calls.append(job.on_step)
             if job.position in job.cuts:

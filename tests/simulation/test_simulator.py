@@ -12,6 +12,7 @@ from baton.simulation.replay import Client, make_clients, replay
 from baton.simulation.results import Targets, summarise
 from cluster_api.config import Config
 from cluster_api.config.admission import AdmissionConfig
+from cluster_api.config.worker import DecodeConfig
 
 TARGETS = Targets(first_token_seconds=2.0, inter_token_seconds=float("inf"))
 
@@ -43,6 +44,30 @@ def test_one_request_takes_what_the_hardware_says():
     # Two steps, because a state is kept before the last token, which costs what a stream's does.
     assert outcome.first_token_seconds == pytest.approx(1.0 + 2 * 0.01 + 0.5)
     assert outcome.inter_token_seconds == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(
+    ("shares_device", "launch_seconds", "slowdown"), [(False, 0, 1), (True, 0, 2), (True, 1, 1)]
+)
+def test_workers_on_one_gpu_slow_each_other_unless_their_steps_are_mostly_launch(
+    shares_device, launch_seconds, slowdown
+):
+    machine = Machine(launch_seconds=launch_seconds)
+    hardware = Hardware(decode=machine, shares_device=shares_device)
+    sessions = [Session("", (Turn((Span(i, 80_000),), Span(9, 1)),)) for i in range(2)]
+    alone, both = (run(sessions[:n], 0, 2, hardware=hardware, policy=Policy.STICKY) for n in (1, 2))
+    expected = slowdown * alone[0].first_token_seconds
+    assert both[0].first_token_seconds == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize("share", [0.25, 0.5])
+def test_a_stream_keeps_the_share_of_time_that_the_step_policy_gives_it(share):
+    stream = Session("", (Turn((Span(0, 100),), Span(1, 2000)),))
+    prompt = Session("", (Turn((Span(2, 900_000),), Span(3, 1)),), start_seconds=0.1)
+    config = Config(decode=DecodeConfig(prefill_share=share))
+    (alone,), (beside, _) = (run(s, 0, 1, config=config) for s in ([stream], [stream, prompt]))
+    expected = alone.inter_token_seconds / (1 - share)
+    assert beside.inter_token_seconds == pytest.approx(expected, rel=0.1)
 
 
 def test_a_handoff_moves_the_state_and_only_the_rows_that_are_missing():
