@@ -95,7 +95,7 @@ def _kda(
         workspace=workspace,
     )
     recurrent_state[blocks] = final_state[:num_slots]
-    out.copy_(layer.o_norm(out, g2[:cut]))
+    out.copy_(layer.o_norm(out.clone(), g2[:cut]))
 
     get_forward_context().attn_metadata[layer.prefix] = KimiK3KDAMetadata(
         num_prefills=0,

@@ -44,7 +44,8 @@ def cluster(tmp_path_factory):
         *shlex.split(os.environ.get("GPU_TEST_VLLM_ARGS", "")),
     ]
     cluster = Cluster(folder, f"--model={MODEL}", "--set=health.canary_seconds=2", "--", *flags)
-    cluster.launcher.environment = {"SABOTAGE_FOLDER": folder, "PYTHONPATH": REPOSITORY}
+    path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
+    cluster.launcher.environment = {"SABOTAGE_FOLDER": folder, "PYTHONPATH": path}
     with cluster:
         yield cluster
 
