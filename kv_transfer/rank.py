@@ -37,6 +37,9 @@ class Rank:
             self._pool = RankPool(config, memory, fingerprint, lambda: Rank.on_progress())
         # One for all pulls: torch keeps freed memory apart for each stream.
         self._stream = torch.cuda.Stream(memory.device, priority=-1) if self._on_gpu else None
+        if self._on_gpu:
+            placeholder = [[0]] * (max(memory.groups) + 1)
+            memory.copy_rows(placeholder, placeholder, range(1))  # compiles the kernel
         self._pulls: dict[str, Pull | PoolPull] = {}
         self._finished: queue.SimpleQueue[PullReport] = queue.SimpleQueue()
         self._answers = RankAnswers()

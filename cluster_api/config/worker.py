@@ -12,7 +12,7 @@ class WorkerConfig(Section):
     """The start of the worker's id, if not its role. The rest changes with every start."""
     weights_id: str | None = None
     """Names the weights, in place of a digest of their files."""
-    prompt_graphs: bool = False
+    prompt_graphs: bool = True
     """On a GPU, replay steps with small prompts from CUDA graphs."""
 
 

@@ -61,4 +61,4 @@ class GraphInputs:
             own = self.block_tables[group]
             own.copy_(table[requests].masked_fill(is_unused[:, None], _NULL_BLOCK))
             self.state_blocks[group].copy_(own.gather(1, last // self._block_sizes[group])[:, 0])
-        return rows
+        return torch.as_tensor(rows)

@@ -41,6 +41,8 @@ class PromptGraphWorker(Worker):
 class PromptGraphRunner(GPUModelRunner):
     """vLLM prepares every step as usual. Only the model's forward pass is replaced."""
 
+    cudagraph_manager: Any
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.graphs: dict[GraphShape, _Graph] = {}

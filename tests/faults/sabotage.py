@@ -93,12 +93,10 @@ def run(original, pull):
     match order().split():
         case ["zero", "state", depth] if not report.error:
             memory = pull._memory
-            layers = [
-                span
-                for span in memory.state_spans(pull._job.blocks)
-                if memory.layout.regions[span[0]].name.endswith(".recurrent")
-            ]
-            layers[round(float(depth) * (len(layers) - 1))].data.zero_()
+            regions = enumerate(memory.layout.regions)
+            layers = [index for index, region in regions if region.name.endswith(".recurrent")]
+            index = layers[round(float(depth) * (len(layers) - 1))]
+            memory.views[index][pull._job.blocks[memory.groups[index]][0]].zero_()
             pull._finish_device_work()
     return report
 
