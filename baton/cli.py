@@ -13,7 +13,7 @@ ERROR_PREFIX = "baton: error: "
 
 
 def build_app() -> typer.Typer:
-    """Each module in `baton.commands` adds its subcommands with `register(app)`."""
+    """A module in `baton.commands` that has subcommands adds them with `register(app)`."""
     app = typer.Typer(
         help="Serve Kimi K3 on separate prefill and decode pools.",
         no_args_is_help=True,
@@ -21,7 +21,10 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     for module in iter_modules(commands.__path__):
-        import_module(f"{commands.__name__}.{module.name}").register(app)
+        if register := getattr(
+            import_module(f"{commands.__name__}.{module.name}"), "register", None
+        ):
+            register(app)
     return app
 
 

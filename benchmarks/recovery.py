@@ -17,7 +17,7 @@ import typer
 
 from baton.chaos.cluster import OwnCluster
 from baton.chaos.load import SAMPLINGS
-from baton.chaos.streams import Stream, find_difference
+from baton.chaos.streams import RecordedStream, find_difference
 
 _SMALL = "--max-model-len=32768", f"--kv-cache-memory-bytes={256 << 20}"
 FAULTS = {
@@ -34,9 +34,9 @@ FAULTS = {
 
 def measure(
     cluster: OwnCluster, body: dict[str, Any], target: str, number: int
-) -> tuple[Stream, float]:
+) -> tuple[RecordedStream, float]:
     """The stream, and its longest wait from the fault on."""
-    stream, cold = Stream(), body | {"cache_salt": secrets.token_hex(8)}
+    stream, cold = RecordedStream(), body | {"cache_salt": secrets.token_hex(8)}
     with httpx.Client(base_url=cluster.url, timeout=120, trust_env=False) as http:
         reader = threading.Thread(target=stream.read, args=(http, cold, "disaggregated"))
         reader.start()

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from baton.options import read_config
+from baton.commands.options import read_config
 from cluster_api.config.transfer import TransferConfig
 from cluster_api.proto.snapshot_pb2 import BlockGroup, Offer
 from kv_transfer.jobs import PullJob

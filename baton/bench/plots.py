@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from baton.bench.replay import TurnResult
-from baton.bench.summary import Targets
+from baton.bench.summary import BenchTargets
 
 
-def plot_replay(turns: Sequence[TurnResult], targets: Targets, path: Path) -> None:
+def plot_replay(turns: Sequence[TurnResult], targets: BenchTargets, path: Path) -> None:
     answered = [turn for turn in turns if not turn.error]
     figure = Figure(figsize=(11, 7.5), layout="constrained")
     first, inter, timeline, reuse = figure.subplots(2, 2).flat

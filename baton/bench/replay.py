@@ -10,7 +10,7 @@ from typing import Any
 
 from baton.bench.endpoint import Endpoint, Reply
 from baton.bench.texts import Texts
-from baton.bench.workload import IdealCache, Session, Turn
+from baton.bench.workload import IdealCache, Session, WorkloadTurn
 
 _MAX_RETRY_SECONDS = 60
 
@@ -42,7 +42,7 @@ class TurnResult:
     placement_reason: str = ""
 
 
-class Replay:
+class TraceReplay:
     """One run. `results` has the turns that ended, and `unfinished` those that were cut short."""
 
     def __init__(self, endpoint: Endpoint, seed: int = 0, max_retries: int = 3) -> None:
@@ -91,7 +91,7 @@ class Replay:
                 self.texts.record(turn.answer, attempts[-1].token_ids)
             self.results.append(self.judge(session.name, index, turn, attempts))
 
-    async def _send(self, turn: Turn, attempts: list[Reply]) -> None:
+    async def _send(self, turn: WorkloadTurn, attempts: list[Reply]) -> None:
         prompt = self.texts.tokens(turn.prompt)
         while True:
             attempts.append(reply := Reply(time.perf_counter()))
@@ -101,7 +101,9 @@ class Replay:
             seconds = reply.count_in("retry-after")
             await asyncio.sleep(1 if seconds is None else min(seconds, _MAX_RETRY_SECONDS))
 
-    def _so_far(self, session: str, index: int, turn: Turn, attempts: list[Reply]) -> TurnResult:
+    def _so_far(
+        self, session: str, index: int, turn: WorkloadTurn, attempts: list[Reply]
+    ) -> TurnResult:
         """Its pace runs to the present, so that a stream which has stalled reads as slow."""
         sent_at, reply, now = attempts[0].sent_at, attempts[-1], time.perf_counter()
         first_at, num_first_tokens = reply.arrivals[0] if reply.arrivals else (now, 0)
@@ -119,7 +121,9 @@ class Replay:
             **_placement(reply),
         )
 
-    def judge(self, session: str, index: int, turn: Turn, attempts: list[Reply]) -> TurnResult:
+    def judge(
+        self, session: str, index: int, turn: WorkloadTurn, attempts: list[Reply]
+    ) -> TurnResult:
         """The ideal cache remembers a turn that was answered."""
         sent_at, reply = attempts[0].sent_at, attempts[-1]
         start, end = sent_at - self.started_at, reply.ended_at - self.started_at

@@ -7,12 +7,12 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from baton.bench.summary import Summary
+from baton.bench.summary import BenchSummary
 
 _UNKNOWN = "not reported by the server"
 
 
-def render(summary: Summary) -> Group:
+def render(summary: BenchSummary) -> Group:
     latency = Table("milliseconds", "p50", "p90", "p99", "max", box=None)
     for column in latency.columns[1:]:
         column.justify = "right"
@@ -29,7 +29,7 @@ def render(summary: Summary) -> Group:
     return Group(latency, "", totals)
 
 
-def _totals(summary: Summary) -> list[tuple[str, str]]:
+def _totals(summary: BenchSummary) -> list[tuple[str, str]]:
     reuse, targets = summary.reuse, summary.targets
     turns = (
         f"{summary.num_turns:,} in {summary.seconds:.1f} s; "

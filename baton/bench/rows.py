@@ -35,7 +35,7 @@ _GAP = re.compile(r"[\s\ufeff]*")
 _GAP_IN_ARRAY = re.compile(r"[\s,]*")
 
 
-class Row(NamedTuple):
+class TraceRow(NamedTuple):
     file: str
     line: int
     value: Any
@@ -44,7 +44,7 @@ class Row(NamedTuple):
         return UserError(f"{self.file}, line {self.line}: {problem}")
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path) -> Iterator[TraceRow]:
     """Files come in the order of their names. Raises UserError."""
     files = [path]
     if path.is_dir():
@@ -61,7 +61,7 @@ def _is_trace_name(name: str) -> bool:
     return bool(_TRACE_NAME.fullmatch(PurePath(name).name))
 
 
-def _rows_in(name: str, data: bytes) -> Iterator[Row]:
+def _rows_in(name: str, data: bytes) -> Iterator[TraceRow]:
     try:
         for magic, decompress in _DECOMPRESSORS.items():
             if data.startswith(magic):
@@ -88,7 +88,7 @@ def _list_members(data: bytes) -> dict[str, bytes] | None:
     return None
 
 
-def _parse(name: str, text: str) -> Iterator[Row]:
+def _parse(name: str, text: str) -> Iterator[TraceRow]:
     """Values one after another, on any number of lines each, or as the items of an array."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     decoder = json.JSONDecoder()
@@ -103,9 +103,9 @@ def _parse(name: str, text: str) -> Iterator[Row]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             where = f"line {error.lineno}, column {error.colno}"
-            raise Row(name, line, None).error(f"not JSON ({error.msg}: {where})") from None
+            raise TraceRow(name, line, None).error(f"not JSON ({error.msg}: {where})") from None
         except (ValueError, RecursionError) as error:
-            raise Row(name, line, None).error(f"not JSON ({error})") from None
-        yield Row(name, line, value)
+            raise TraceRow(name, line, None).error(f"not JSON ({error})") from None
+        yield TraceRow(name, line, value)
     if gap is _GAP_IN_ARRAY:
-        raise Row(name, line, None).error("the file ends inside an array")
+        raise TraceRow(name, line, None).error("the file ends inside an array")

@@ -15,9 +15,9 @@ import uvloop
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from baton.bench.replay import Replay
+from baton.bench.replay import TraceReplay
 from baton.bench.report import render
-from baton.bench.summary import Targets, summarise
+from baton.bench.summary import BenchTargets, summarise
 from baton.bench.workload import Session, limit
 from cluster_api.errors import UserError
 
@@ -27,9 +27,9 @@ _LINE_SECONDS = 5
 
 @dataclass
 class Run:
-    replay: Replay
+    replay: TraceReplay
     sessions: Sequence[Session]
-    targets: Targets
+    targets: BenchTargets
     concurrency: int | None
     max_seconds: float | None
     out: Path | None

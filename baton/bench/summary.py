@@ -10,7 +10,7 @@ from baton.bench.replay import TurnResult
 
 
 @dataclass(frozen=True)
-class Targets:
+class BenchTargets:
     first_token_seconds: float
     inter_token_seconds: float
 
@@ -31,7 +31,7 @@ class Percentiles:
 
 
 @dataclass(frozen=True)
-class Reuse:
+class ReuseSummary:
     num_prompt_tokens: int
     num_ideal_computed_tokens: int
     num_computed_tokens: int | None
@@ -46,7 +46,7 @@ class Reuse:
 
 
 @dataclass(frozen=True)
-class Summary:
+class BenchSummary:
     seconds: float
     num_turns: int
     num_failed: int
@@ -55,21 +55,21 @@ class Summary:
     first_token_seconds: Percentiles | None
     inter_token_seconds: Percentiles | None
     longest_gap_seconds: Percentiles | None
-    targets: Targets
+    targets: BenchTargets
     num_good: int
     goodput_turns_per_second: float
     turns_per_second: float
     output_tokens_per_second: float
-    reuse: Reuse
+    reuse: ReuseSummary
     moved_bytes: int | None
     moved_bytes_per_turn: float | None
 
 
-def summarise(turns: Sequence[TurnResult], seconds: float, targets: Targets) -> Summary:
+def summarise(turns: Sequence[TurnResult], seconds: float, targets: BenchTargets) -> BenchSummary:
     answered = [turn for turn in turns if not turn.error]
     num_good = sum(map(targets.are_met_by, answered))
     moved = [turn.moved_bytes for turn in answered if turn.moved_bytes is not None]
-    return Summary(
+    return BenchSummary(
         seconds=seconds,
         num_turns=len(turns),
         num_failed=len(turns) - len(answered),
@@ -89,7 +89,7 @@ def summarise(turns: Sequence[TurnResult], seconds: float, targets: Targets) -> 
     )
 
 
-def _reuse(turns: Sequence[TurnResult]) -> Reuse:
+def _reuse(turns: Sequence[TurnResult]) -> ReuseSummary:
     num_tokens = sum(turn.num_prompt_tokens for turn in turns)
     num_ideal = num_tokens - sum(turn.num_ideal_cached_tokens for turn in turns)
     num_cached = _total(turn.num_cached_tokens for turn in turns)
@@ -98,7 +98,7 @@ def _reuse(turns: Sequence[TurnResult]) -> Reuse:
         for turn in turns
         if turn.num_predicted_cached_tokens is not None
     ]
-    return Reuse(
+    return ReuseSummary(
         num_prompt_tokens=num_tokens,
         num_ideal_computed_tokens=num_ideal,
         num_computed_tokens=None if num_cached is None else num_tokens - num_cached,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.bench.workload import Span
+from baton.bench.workload import TextSpan
 
 # Ordinary tokens in every vocabulary, including the byte vocabulary of the seeded models.
 _FIRST_ID, _LAST_ID = 32, 126
@@ -18,14 +18,14 @@ class Texts:
         self._seed = seed
         self._tokens: dict[int, NDArray[np.uint32]] = {}
 
-    def record(self, answer: Span, tokens: Sequence[int]) -> None:
+    def record(self, answer: TextSpan, tokens: Sequence[int]) -> None:
         """Later prompts carry these tokens. Drawn ones fill up an answer that ended early."""
         self._tokens[answer.text_id] = np.asarray(tokens, dtype=np.uint32)
 
-    def tokens(self, spans: Iterable[Span]) -> NDArray[np.uint32]:
+    def tokens(self, spans: Iterable[TextSpan]) -> NDArray[np.uint32]:
         return np.concatenate([self._start_of(span) for span in spans])
 
-    def _start_of(self, span: Span) -> NDArray[np.uint32]:
+    def _start_of(self, span: TextSpan) -> NDArray[np.uint32]:
         known = self._tokens.get(span.text_id, np.empty(0, np.uint32))
         if len(known) < span.num_tokens:
             random = np.random.default_rng([self._seed, span.text_id])

@@ -12,8 +12,15 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, ValidationError
 
-from baton.bench.rows import Row, read_rows
-from baton.bench.workload import Session, Span, Turn, cut, scale_tokens, synthetic_sessions
+from baton.bench.rows import TraceRow, read_rows
+from baton.bench.workload import (
+    Session,
+    TextSpan,
+    WorkloadTurn,
+    cut,
+    scale_tokens,
+    synthetic_sessions,
+)
 from cluster_api.errors import UserError
 
 SYNTHETIC = "synthetic"
@@ -94,23 +101,23 @@ def _read(path: Path, block_tokens: int) -> Iterable[Session]:
     return _read_mooncake(chain([first], rows), block_tokens)
 
 
-def _read_agents(rows: Iterable[Row]) -> Iterator[Session]:
+def _read_agents(rows: Iterable[TraceRow]) -> Iterator[Session]:
     text_ids = count()
     for row in rows:
         agent = _validate(_Agent, row)
-        tree, turns = _PromptTree(agent.block_size, text_ids), list[Turn]()
+        tree, turns = _PromptTree(agent.block_size, text_ids), list[WorkloadTurn]()
         for request in agent.flatten():
             if problem := _check_blocks(request, agent.block_size):
                 raise row.error(f"request {len(turns) + 1}: {problem}")
             added, _ = tree.add(request, may_drop_answer=True)
             think_seconds = max(0.0, request.think_time or 0.0) if turns else 0.0
-            turns.append(Turn(added.spans, added.answer, think_seconds))
+            turns.append(WorkloadTurn(added.spans, added.answer, think_seconds))
         if turns:
             name = f"{PurePath(row.file).name}:{row.line}" if agent.id is None else str(agent.id)
             yield Session(name, tuple(turns))
 
 
-def _read_mooncake(rows: Iterable[Row], block_tokens: int) -> list[Session]:
+def _read_mooncake(rows: Iterable[TraceRow], block_tokens: int) -> list[Session]:
     requests = []
     for row in rows:
         requests.append(_validate(_MooncakeRequest, row))
@@ -118,19 +125,19 @@ def _read_mooncake(rows: Iterable[Row], block_tokens: int) -> list[Session]:
             raise row.error(f"{problem}; --block-tokens sets another size")
     requests.sort(key=lambda request: request.timestamp)
     tree = _PromptTree(block_tokens, count())
-    sessions: list[tuple[float, list[Turn]]] = []
-    by_last_answer: dict[Span | None, tuple[float, list[Turn]]] = {}
+    sessions: list[tuple[float, list[WorkloadTurn]]] = []
+    by_last_answer: dict[TextSpan | None, tuple[float, list[WorkloadTurn]]] = {}
     for request in requests:
         seconds = (request.timestamp - requests[0].timestamp) / 1000
         added, carried = tree.add(request, may_drop_answer=False)
         if carried not in by_last_answer:
             sessions.append((seconds, []))
         start, turns = by_last_answer[added.answer] = by_last_answer.pop(carried, sessions[-1])
-        turns.append(Turn(added.spans, added.answer, earliest_seconds=seconds - start))
+        turns.append(WorkloadTurn(added.spans, added.answer, earliest_seconds=seconds - start))
     return [Session(f"session-{i}", tuple(turns), at) for i, (at, turns) in enumerate(sessions)]
 
 
-def _validate(model: type[_Model], row: Row) -> _Model:
+def _validate(model: type[_Model], row: TraceRow) -> _Model:
     if not isinstance(row.value, dict):
         raise row.error(f"expected a JSON object, not {row.value!r:.60}")
     try:
@@ -151,8 +158,8 @@ def _check_blocks(request: _MooncakeRequest | _AgentRequest, block_tokens: int) 
 
 @dataclass(frozen=True)
 class _Prompt:
-    spans: tuple[Span, ...]
-    answer: Span
+    spans: tuple[TextSpan, ...]
+    answer: TextSpan
     num_tokens: int
     tail_ids: list[int]
     """The id of its unfinished block, in traces that give one."""
@@ -164,7 +171,7 @@ class _PromptTree:
     def __init__(self, block_tokens: int, text_ids: Iterator[int]) -> None:
         self._block_tokens, self._text_ids = block_tokens, text_ids
         self._children: dict[tuple[int, int], int] = {}
-        self._first_spans: list[tuple[Span, ...]] = [()]
+        self._first_spans: list[tuple[TextSpan, ...]] = [()]
         """By node: the prompt that brought it."""
         self._ending_at: dict[int, _Prompt] = {}
         self._last_ids: Sequence[int] = []
@@ -172,7 +179,7 @@ class _PromptTree:
 
     def add(
         self, request: _MooncakeRequest | _AgentRequest, may_drop_answer: bool
-    ) -> tuple[_Prompt, Span | None]:
+    ) -> tuple[_Prompt, TextSpan | None]:
         """The request's prompt, and the earlier answer that it carries on from, if any."""
         num_tokens = request.input_length
         num_blocks = num_tokens // self._block_tokens
@@ -187,8 +194,8 @@ class _PromptTree:
             elif (growth > 0 and may_drop_answer) or (growth == 0 and tail_ids == earlier.tail_ids):
                 spans, is_own_end = earlier.spans, True
         if num_new := num_tokens - sum(span.num_tokens for span in spans):
-            spans += (Span(next(self._text_ids), num_new),)
-        answer = Span(next(self._text_ids), max(1, request.output_length))
+            spans += (TextSpan(next(self._text_ids), num_new),)
+        answer = TextSpan(next(self._text_ids), max(1, request.output_length))
         prompt = _Prompt(spans, answer, num_tokens, tail_ids)
         if carried:
             del self._ending_at[node]

@@ -14,15 +14,15 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     text_id: int
     num_tokens: int
 
 
 @dataclass(frozen=True)
-class Turn:
-    prompt: tuple[Span, ...]
-    answer: Span
+class WorkloadTurn:
+    prompt: tuple[TextSpan, ...]
+    answer: TextSpan
     think_seconds: float = 0.0
     """The pause after the session's previous answer."""
     earliest_seconds: float = 0.0
@@ -42,17 +42,17 @@ class Session:
     """Each turn waits for the answer to the one before."""
 
     name: str
-    turns: tuple[Turn, ...]
+    turns: tuple[WorkloadTurn, ...]
     start_seconds: float = 0.0
 
 
-def cut(spans: Iterable[Span], num_tokens: int) -> tuple[Span, ...]:
+def cut(spans: Iterable[TextSpan], num_tokens: int) -> tuple[TextSpan, ...]:
     """The first `num_tokens` of a prompt."""
     kept = []
     for span in spans:
         if num_tokens <= 0:
             break
-        kept.append(span if span.num_tokens <= num_tokens else Span(span.text_id, num_tokens))
+        kept.append(span if span.num_tokens <= num_tokens else TextSpan(span.text_id, num_tokens))
         num_tokens -= span.num_tokens
     return tuple(kept)
 
@@ -68,14 +68,14 @@ def synthetic_sessions(
 ) -> list[Session]:
     """Agents with one system prompt, each of which sends its whole history on every turn."""
     ids = count()
-    shared = Span(next(ids), num_shared_tokens)
+    shared = TextSpan(next(ids), num_shared_tokens)
 
-    def turns() -> Iterator[Turn]:
-        prompt: tuple[Span, ...] = (shared, Span(next(ids), num_first_tokens))
+    def turns() -> Iterator[WorkloadTurn]:
+        prompt: tuple[TextSpan, ...] = (shared, TextSpan(next(ids), num_first_tokens))
         for index in range(num_turns):
-            answer = Span(next(ids), num_output_tokens)
-            yield Turn(prompt, answer, think_seconds if index else 0.0)
-            prompt += (answer, Span(next(ids), num_input_tokens))
+            answer = TextSpan(next(ids), num_output_tokens)
+            yield WorkloadTurn(prompt, answer, think_seconds if index else 0.0)
+            prompt += (answer, TextSpan(next(ids), num_input_tokens))
 
     return [Session(f"agent-{index}", tuple(turns())) for index in range(num_sessions)]
 
@@ -84,10 +84,10 @@ def scale_tokens(sessions: Iterable[Session], factor: float) -> list[Session]:
     """Multiplies every span's length. None falls below one token, so the structure stays."""
 
     @cache
-    def scaled(span: Span) -> Span:
-        return Span(span.text_id, max(1, round(span.num_tokens * factor)))
+    def scaled(span: TextSpan) -> TextSpan:
+        return TextSpan(span.text_id, max(1, round(span.num_tokens * factor)))
 
-    def turn(old: Turn) -> Turn:
+    def turn(old: WorkloadTurn) -> WorkloadTurn:
         return replace(old, prompt=tuple(map(scaled, old.prompt)), answer=scaled(old.answer))
 
     return [replace(each, turns=tuple(map(turn, each.turns))) for each in sessions]
@@ -98,7 +98,7 @@ def scale_time(
 ) -> list[Session]:
     """Multiplies every pause and arrival time, and then caps the pauses."""
 
-    def turn(old: Turn) -> Turn:
+    def turn(old: WorkloadTurn) -> WorkloadTurn:
         think = min(old.think_seconds * factor, max_think_seconds)
         return replace(old, think_seconds=think, earliest_seconds=old.earliest_seconds * factor)
 
@@ -110,7 +110,7 @@ def limit(
 ) -> list[Session]:
     """Ends each session after `max_turns`, or before the first turn that outgrows `max_tokens`."""
 
-    def fits(turn: Turn) -> bool:
+    def fits(turn: WorkloadTurn) -> bool:
         return max_tokens is None or turn.num_prompt_tokens + turn.num_output_tokens <= max_tokens
 
     ended = (replace(s, turns=tuple(takewhile(fits, s.turns[:max_turns]))) for s in sessions)
@@ -124,11 +124,11 @@ class IdealCache:
     """
 
     def __init__(self) -> None:
-        self._children: dict[tuple[int, Span], int] = {}
+        self._children: dict[tuple[int, TextSpan], int] = {}
         self._longest: dict[tuple[int, int], int] = {}
         """By prefix and text: the most of that text that was fed after that prefix."""
 
-    def serve(self, turn: Turn) -> int:
+    def serve(self, turn: WorkloadTurn) -> int:
         """The prompt tokens that it reuses. It then remembers the prompt and the answer."""
         node = num_reused = 0
         is_matching = True

@@ -8,8 +8,8 @@ from typing import Any, Self
 import psutil
 
 from baton.client import GatewayClient
-from baton.local import free_ports
-from baton.supervisor import Child, stop_all
+from baton.launch.local import free_ports
+from baton.launch.supervisor import ChildProcess, stop_all
 from cluster_api.errors import UserError
 
 _HOST = "127.0.0.1"
@@ -24,7 +24,7 @@ class OwnCluster:
         self.folder, self.url = folder, f"http://{_HOST}:{port}"
         self.client = GatewayClient(self.url, timeout_seconds=5)
         own = ["up", f"--host={_HOST}", f"--port={port}", f"--log-dir={folder}"]
-        self._launcher = Child("up", [*own, *arguments], folder / "up.log")
+        self._launcher = ChildProcess("up", [*own, *arguments], folder / "up.log")
 
     def __enter__(self) -> Self:
         self._launcher.start()

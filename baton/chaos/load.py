@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from baton.chaos.streams import Stream, find_difference
+from baton.chaos.streams import RecordedStream, find_difference
 from cluster_api.errors import UserError
 
 NUM_TURNS = 4
@@ -36,13 +36,13 @@ SAMPLINGS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Turn:
+class ChaosTurn:
     body: dict[str, Any]
-    expected: Stream
+    expected: RecordedStream
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ChaosOutcome:
     started_at: float
     ended_at: float
     num_tokens: int
@@ -51,15 +51,15 @@ class Outcome:
     difference: str
 
 
-class Load:
+class ChaosLoad:
     def __init__(self, url: str, model: str, seed: int, tolerance: float, is_exact: bool) -> None:
         """Without `is_exact`, rounding would change sampled tokens, so all answers are greedy."""
         self._http = httpx.Client(base_url=url, timeout=_HUNG_SECONDS, trust_env=False)
         self._model, self._seed, self._tolerance = model, seed, tolerance
         self._samplings = list(SAMPLINGS.values()) if is_exact else [SAMPLINGS["greedy"]]
-        self._sessions: list[list[Turn]] = []
+        self._sessions: list[list[ChaosTurn]] = []
         self._numbers, self._stopping = count(), threading.Event()
-        self.outcomes: list[Outcome] = []
+        self.outcomes: list[ChaosOutcome] = []
 
     def record(self, num_sessions: int) -> None:
         """The undisturbed run: each turn is computed cold, by one worker."""
@@ -78,7 +78,7 @@ class Load:
         for client in clients:
             client.join()
 
-    def _record_session(self, index: int) -> list[Turn]:
+    def _record_session(self, index: int) -> list[ChaosTurn]:
         generator, turns = random.Random(f"{self._seed}-{index}"), []
         sampling = self._samplings[index % len(self._samplings)]
         prompt = generator.choices(range(32, 127), k=generator.randint(30, 130))
@@ -86,10 +86,12 @@ class Load:
             body = {"model": self._model, "prompt": prompt, "logprobs": 2, **sampling}
             body["seed"] = generator.getrandbits(31)
             body["max_tokens"] = generator.choice((2, 4, 8, 8, 12, 32))
-            cold = Stream().read(self._http, body | {"cache_salt": secrets.token_hex(8)}, "local")
+            cold = RecordedStream().read(
+                self._http, body | {"cache_salt": secrets.token_hex(8)}, "local"
+            )
             if cold.error:
                 raise UserError(f"a request failed before any fault: {cold.error}")
-            turns.append(Turn(body, cold))
+            turns.append(ChaosTurn(body, cold))
             step = generator.choices(range(32, 127), k=generator.randint(1, 30))
             prompt = prompt + cold.tokens + step
         return turns
@@ -99,10 +101,10 @@ class Load:
             number = next(self._numbers)
             generator, salt = random.Random(f"{self._seed}/{number}"), secrets.token_hex(8)
             for turn in self._sessions[number % len(self._sessions)]:
-                stream = Stream(is_abandoned=generator.random() < _ABANDONED_SHARE)
+                stream = RecordedStream(is_abandoned=generator.random() < _ABANDONED_SHARE)
                 self._ask(turn, stream, salt, generator.choice(_ROUTES))
 
-    def _ask(self, turn: Turn, stream: Stream, salt: str, route: str) -> None:
+    def _ask(self, turn: ChaosTurn, stream: RecordedStream, salt: str, route: str) -> None:
         started_at, difference = time.monotonic(), ""
         try:
             stream.read(self._http, turn.body | {"cache_salt": salt}, route)
@@ -111,4 +113,4 @@ class Load:
         except (LookupError, TypeError, ValueError) as error:
             stream.error = f"the answer is malformed: {error!r}"
         timing = started_at, time.monotonic(), len(stream.tokens), stream.longest_pause_seconds
-        self.outcomes.append(Outcome(*timing, stream.error, difference))
+        self.outcomes.append(ChaosOutcome(*timing, stream.error, difference))

@@ -12,7 +12,7 @@ import psutil
 from baton.chaos import memory
 from baton.chaos.cluster import OwnCluster
 from baton.chaos.faults import inflict, plan_faults
-from baton.chaos.load import NUM_CLIENTS, NUM_TURNS, Load
+from baton.chaos.load import NUM_CLIENTS, NUM_TURNS, ChaosLoad
 from baton.chaos.streams import HUNG
 from cluster_api.errors import UserError
 from k3_cpu.plugin import has_gpu
@@ -27,7 +27,7 @@ _SMALL_CACHE = ("--kv-cache-memory-bytes=134217728",)
 
 
 @dataclass
-class Result:
+class ChaosResult:
     seed: int
     logs: str
     seconds: float = 0.0
@@ -52,15 +52,15 @@ def run_chaos(
     tolerance: float | None,
     folder: Path,
     say: Callable[[str], None],
-) -> Result:
-    result, started = Result(seed, str(folder)), time.monotonic()
+) -> ChaosResult:
+    result, started = ChaosResult(seed, str(folder)), time.monotonic()
     flags = ["--max-model-len=2048", *(() if has_gpu() else _SMALL_CACHE)]
     arguments = [f"--model={model}", "--prefill=2", "--decode=2", _SMALL_POOL, "--", *flags]
     say(f"Starting two prefill and two decode workers; logs are in {folder}")
     with OwnCluster(folder, arguments) as cluster:
         is_exact = all(worker["traits"]["dtype"] == "float32" for worker in cluster.workers())
         tolerance = (1e-3 if is_exact else 0.5) if tolerance is None else tolerance
-        load = Load(cluster.url, cluster.model, seed, tolerance, is_exact)
+        load = ChaosLoad(cluster.url, cluster.model, seed, tolerance, is_exact)
         say("Recording the undisturbed answers")
         load.record(max(_MIN_SESSIONS, num_requests // (NUM_TURNS * _NUM_REPLAYS)))
         first_pids = {name: cluster.pid(name) for name in ("gateway", *cluster.names)}
@@ -101,7 +101,7 @@ def run_chaos(
     return result
 
 
-def _judge_answers(result: Result, load: Load) -> None:
+def _judge_answers(result: ChaosResult, load: ChaosLoad) -> None:
     outcomes = load.outcomes
     result.num_requests, result.num_tokens = len(outcomes), sum(o.num_tokens for o in outcomes)
     result.num_wrong = sum(bool(one.difference) for one in outcomes)
@@ -111,7 +111,7 @@ def _judge_answers(result: Result, load: Load) -> None:
     result.problems += [f"{number} x {text}" for text, number in kinds.most_common(10)]
 
 
-def _judge_blocks(result: Result, cluster: OwnCluster) -> None:
+def _judge_blocks(result: ChaosResult, cluster: OwnCluster) -> None:
     """With no request left and the cache purged, any block that is not free has leaked."""
 
     def total(*names: str) -> int:
@@ -129,7 +129,7 @@ def _judge_blocks(result: Result, cluster: OwnCluster) -> None:
         result.problems.append("a worker is out of rotation")
 
 
-def _judge_memory(result: Result, name: str, samples: list[int]) -> None:
+def _judge_memory(result: ChaosResult, name: str, samples: list[int]) -> None:
     before, after = (level // _MIB for level in memory.late_levels(samples))
     result.memory_mib[name] = before, after
     if result.num_requests >= memory.MIN_REQUESTS and memory.has_grown(samples):

@@ -11,7 +11,7 @@ HUNG = "hung"
 
 
 @dataclass
-class Stream:
+class RecordedStream:
     """Another thread may watch it fill."""
 
     tokens: list[int] = field(default_factory=list)
@@ -28,7 +28,9 @@ class Stream:
     def longest_pause_seconds(self) -> float:
         return max((b - a for a, b in zip(self.times, self.times[1:], strict=False)), default=0.0)
 
-    def read(self, http: httpx.Client, body: dict[str, Any], route: str = "auto") -> "Stream":
+    def read(
+        self, http: httpx.Client, body: dict[str, Any], route: str = "auto"
+    ) -> "RecordedStream":
         """Set `is_abandoned` to hang up at the next event."""
         wanted = {"stream": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
         options: dict[str, Any] = {"json": body | wanted, "headers": {"x-baton-route": route}}
@@ -66,7 +68,9 @@ class Stream:
             self.finish = choice.get("finish_reason") or self.finish
 
 
-def find_difference(expected: Stream, actual: Stream, tolerance: float, is_greedy: bool) -> str:
+def find_difference(
+    expected: RecordedStream, actual: RecordedStream, tolerance: float, is_greedy: bool
+) -> str:
     """Empty if there is none. Greedy answers may part where two tokens tie within `tolerance`."""
     for step, (want, got) in enumerate(zip(expected.tokens, actual.tokens, strict=False)):
         if want != got:

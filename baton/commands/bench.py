@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from baton import options
+from baton.commands import options
 from cluster_api.errors import UserError
 
 _HEADER = re.compile(r"([\w-]+)[ \t]*:[ \t]*([ -~]*)", re.ASCII)
@@ -75,16 +75,16 @@ def bench(
     """Replay agent traffic against a server; report latency, goodput, reuse and bytes moved."""
     from baton.bench import runner, workload
     from baton.bench.endpoint import Endpoint
-    from baton.bench.replay import Replay
-    from baton.bench.summary import Targets
+    from baton.bench.replay import TraceReplay
+    from baton.bench.summary import BenchTargets
     from baton.bench.traces import load_sessions
 
     headers = _read_headers(header or [], api_key)
     endpoint = Endpoint(url, model, headers, _read_body(extra_body), timeout_seconds)
     chosen = workload.limit(load_sessions(trace, scale, sessions, block_tokens), turns)
     chosen = workload.scale_time(chosen, time_scale, max_think_seconds)
-    replay = Replay(endpoint, secrets.randbits(32) if seed is None else seed, retries)
-    targets = Targets(first_token_target, inter_token_target)
+    replay = TraceReplay(endpoint, secrets.randbits(32) if seed is None else seed, retries)
+    targets = BenchTargets(first_token_target, inter_token_target)
     about = {"trace": trace, "scale": scale, "time_scale": time_scale}
     run = runner.Run(replay, chosen, targets, concurrency, max_seconds, out, about)
     raise typer.Exit(0 if run.execute(as_json) else 1)

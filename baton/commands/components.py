@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 import uvloop
 
-from baton import options
+from baton.commands import options
+from baton.launch.preflight import check_port, check_rdma
+from baton.launch.ranks import run_ranks
+from baton.launch.topology import read_topology, worker_flags
 from baton.models import find_model
-from baton.preflight import check_port, check_rdma
-from baton.ranks import run_ranks
-from baton.topology import read_topology, worker_flags
 from cluster_api.access import check_exposure
 from cluster_api.config import Config
 from cluster_api.exits import exit_now

@@ -6,7 +6,8 @@ from importlib.metadata import PackageNotFoundError, requires, version
 
 import typer
 
-from baton import options, preflight
+from baton.commands import options
+from baton.launch import preflight
 from baton.models import find_model
 from cluster_api.config import Config
 from cluster_api.errors import UserError

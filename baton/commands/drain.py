@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from baton import options
 from baton.client import GatewayClient
+from baton.commands import options
 from cluster_api.errors import UserError
 
 _POLL_SECONDS = 0.2

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from baton import options
+from baton.commands import options
 from baton.simulation import options as shared
 from cluster_api.errors import UserError
 
@@ -48,7 +48,7 @@ def plan(
     from baton.simulation.planner import Planner
     from baton.simulation.plots import plot_advice
     from baton.simulation.report import advice_as_dict, advice_in_words, summary_table
-    from baton.simulation.results import Targets
+    from baton.simulation.results import SimulationTargets
     from baton.simulation.scenario import Scenario, choose_hardware, fit_clients, read_sessions
 
     file_format = plot.suffix[1:].lower()
@@ -58,7 +58,7 @@ def plan(
     loaded = read_sessions(trace, scale, sessions, turns, block_tokens)
     timed = scale_time(loaded, time_scale, max_think_seconds)
     clients = fit_clients(timed, sessions, ramp_seconds, hardware)
-    targets = Targets(first_token_target, inter_token_target)
+    targets = SimulationTargets(first_token_target, inter_token_target)
     config = options.read_config(config_file, settings, {})
     scenario = Scenario(clients, hardware, targets, config, concurrency)
     # Two workers for each open session leave nothing to wait for.

@@ -7,7 +7,7 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
-from baton import options
+from baton.commands import options
 from baton.simulation import options as shared
 from cluster_api.config.section import Bytes
 from cluster_api.errors import UserError
@@ -47,10 +47,10 @@ def simulate(
     from baton.bench.workload import scale_time
     from baton.simulation.policies import Policy
     from baton.simulation.report import summary_table
-    from baton.simulation.results import Targets
+    from baton.simulation.results import SimulationTargets
     from baton.simulation.scenario import (
+        ClusterShape,
         Scenario,
-        Shape,
         choose_hardware,
         fit_clients,
         read_sessions,
@@ -60,12 +60,12 @@ def simulate(
         raise UserError(f"at most {shared.MAX_WORKERS} workers, not {prefill + decode}")
     if unknown := set(policy or ()) - set(Policy):
         raise UserError(f"--policy takes {', '.join(Policy)}; not {min(unknown)!r}")
-    shape = Shape(prefill, decode, _read_size(pool))
+    shape = ClusterShape(prefill, decode, _read_size(pool))
     hardware = choose_hardware(hardware_file, url, api_key)
     loaded = read_sessions(trace, scale, sessions, turns, block_tokens)
     timed = scale_time(loaded, time_scale, max_think_seconds)
     clients = fit_clients(timed, sessions, ramp_seconds, hardware)
-    targets = Targets(first_token_target, inter_token_target)
+    targets = SimulationTargets(first_token_target, inter_token_target)
     config = options.read_config(config_file, settings, {})
     scenario = Scenario(clients, hardware, targets, config, concurrency)
     summaries = {

@@ -11,9 +11,9 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from baton import options
 from baton.client import GatewayClient
-from baton.status_view import activity_view, workers_table
+from baton.commands import options
+from baton.commands.status_view import activity_view, workers_table
 from cluster_api.errors import UserError
 from cluster_api.logs import printable
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from baton import options
-from baton.preflight import check_port, check_rdma
+from baton.commands import options
+from baton.launch.preflight import check_port, check_rdma
 from cluster_api.errors import UserError
 from cluster_api.telemetry import start_logging
 

@@ -14,9 +14,10 @@ from typing import Annotated, Protocol
 
 import typer
 
-from baton import forking, options, preflight
 from baton.client import GatewayClient
-from baton.local import LocalLauncher
+from baton.commands import options
+from baton.launch import forking, preflight
+from baton.launch.local import LocalLauncher
 from baton.models import ModelFiles, find_model
 from cluster_api.access import check_exposure, with_cluster_secret
 from cluster_api.channels import join_address
@@ -105,7 +106,7 @@ def _ray_launcher() -> Callable[[Config, list[str], Path], Launcher]:
     if find_spec("ray") is None:
         raise UserError("--ray needs baton-serve's ray extra")
     os.environ.update(RAY_ENVIRONMENT)
-    from baton.on_ray.launcher import RayLauncher
+    from baton.launch.on_ray.launcher import RayLauncher
 
     return RayLauncher
 

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from baton import options
 from baton.client import GatewayClient
+from baton.commands import options
 from baton.verify.cases import (
     NUM_ANSWER_TOKENS,
     Case,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import count
 
 
-class Clock:
+class SimulatedClock:
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[[], None]]] = []

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from baton.bench.workload import Turn
-from baton.simulation.clock import Clock
-from baton.simulation.engine import Engine
+from baton.bench.workload import WorkloadTurn
+from baton.simulation.clock import SimulatedClock
+from baton.simulation.engine import SimulatedEngine
 from baton.simulation.hardware import Hardware, Machine
 from baton.simulation.job import Job
 from baton.simulation.keys import KeyMaker
 from baton.simulation.policies import Baseline, Policy
-from baton.simulation.results import Outcome
+from baton.simulation.results import SimulatedOutcome
 from baton.simulation.store import Store
 from cluster_api.config import Config
 from cluster_api.config.worker import DecodeConfig
@@ -28,7 +28,7 @@ _FIRST_OUTPUT = pb.Output(token_ids=[0])
 
 
 @dataclass(frozen=True)
-class Setup:
+class ClusterSetup:
     num_prefill: int
     num_decode: int
     pool_bytes: int = 0
@@ -39,8 +39,13 @@ class Setup:
 
 
 class SimulatedCluster:
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.clock, self.fleet, self.key_maker = setup, Clock(), Fleet(), KeyMaker()
+    def __init__(self, setup: ClusterSetup) -> None:
+        self.setup, self.clock, self.fleet, self.key_maker = (
+            setup,
+            SimulatedClock(),
+            Fleet(),
+            KeyMaker(),
+        )
         clock, hardware = self.clock, setup.hardware
         self.router: Dispatcher | Baseline
         if setup.policy is Policy.BATON:
@@ -61,16 +66,19 @@ class SimulatedCluster:
         sizes = hardware.decode.row_bytes, hardware.decode.state_bytes, hardware.decode.block_tokens
         self.pool = Store(setup.pool_bytes, *sizes)
 
-    def _make_engine(self, name: str, role: str, machine: Machine) -> Engine:
+    def _make_engine(self, name: str, role: str, machine: Machine) -> SimulatedEngine:
         setup = self.setup
         hello = machine.hello(name, role, "shared" if setup.hardware.shares_device else "")
         hello.max_prefill_share = setup.config.decode.prefill_share
         policy = setup.make_step_policy(setup.config.decode)
-        return Engine(hello, machine, policy, self.clock, self.fleet)
+        return SimulatedEngine(hello, machine, policy, self.clock, self.fleet)
 
     def send(
-        self, turn: Turn, request: pb.GenerateRequest, on_end: Callable[[Outcome], None]
-    ) -> Outcome:
+        self,
+        turn: WorkloadTurn,
+        request: pb.GenerateRequest,
+        on_end: Callable[[SimulatedOutcome], None],
+    ) -> SimulatedOutcome:
         """`request` has everything but the prompt. The outcome fills in as time passes."""
         life = _Life(self, turn, request, on_end)
         self.router.submit(life.ticket, life.prompt_keys)
@@ -81,9 +89,9 @@ class _Life:
     def __init__(
         self,
         cluster: SimulatedCluster,
-        turn: Turn,
+        turn: WorkloadTurn,
         request: pb.GenerateRequest,
-        on_end: Callable[[Outcome], None],
+        on_end: Callable[[SimulatedOutcome], None],
     ) -> None:
         self._cluster, self._clock, self._on_end = cluster, cluster.clock, on_end
         self._last = turn.num_prompt_tokens - 1
@@ -92,7 +100,7 @@ class _Life:
         request.sampling.max_tokens = turn.num_output_tokens
         self.ticket = Ticket(request, self._on_plan, self._on_refusal)
         sizes = turn.num_prompt_tokens, turn.num_output_tokens
-        self.outcome = Outcome(request.tenant, self._clock.now, *sizes)
+        self.outcome = SimulatedOutcome(request.tenant, self._clock.now, *sizes)
         self._reserved: tuple[Job, float] | None = None
         self._is_prefilled = self._is_leased = False
 
@@ -159,17 +167,21 @@ class _Life:
             then = partial(self._start_after_pull, engine, job, start, pull)
             self._cluster.engines[source.holder].after_steps(1, then)
 
-    def _start_after_pull(self, engine: Engine, job: Job, position: int, seconds: float) -> None:
+    def _start_after_pull(
+        self, engine: SimulatedEngine, job: Job, position: int, seconds: float
+    ) -> None:
         """A pull's order travels with one step, and its result with another."""
         start = partial(engine.start, job, position)
         self._clock.call_later(seconds, lambda: engine.after_steps(2, start))
 
-    def _count_resumable(self, engine: Engine) -> int:
+    def _count_resumable(self, engine: SimulatedEngine) -> int:
         if engine.machine.state_bytes or not self._last:
             return engine.store.count_resumable(self._keys, self._last)
         return engine.store.count_rows(self._keys, self._last)
 
-    def _pull(self, engine: Engine, length: int, is_pool: bool, head_start: float = 0.0) -> float:
+    def _pull(
+        self, engine: SimulatedEngine, length: int, is_pool: bool, head_start: float = 0.0
+    ) -> float:
         """Seconds until it has the snapshot. An engine's pulls share one link."""
         machine, now = engine.machine, self._clock.now
         num_rows = length - engine.store.count_rows(self._keys, length)

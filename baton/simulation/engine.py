@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 
-from baton.simulation.clock import Clock
+from baton.simulation.clock import SimulatedClock
 from baton.simulation.hardware import Machine
 from baton.simulation.job import Job
 from baton.simulation.store import Store
@@ -21,9 +21,14 @@ _SHORT_RUN_SECONDS = 0.05
 _NUM_IDLE_REPORTS = 30
 
 
-class Engine:
+class SimulatedEngine:
     def __init__(
-        self, hello: Hello, machine: Machine, policy: StepPolicy, clock: Clock, fleet: Fleet
+        self,
+        hello: Hello,
+        machine: Machine,
+        policy: StepPolicy,
+        clock: SimulatedClock,
+        fleet: Fleet,
     ) -> None:
         self.machine, self._policy, self._clock, self._fleet = machine, policy, clock, fleet
         self.worker = Worker(hello.worker_id, hello, self._obey)
@@ -33,7 +38,7 @@ class Engine:
         self.report = Report(hello=self.worker.hello)
         """What the next report carries."""
         self.slowdown, self.link_free_at = 1.0, 0.0
-        self.same_device: Sequence[Engine] = ()
+        self.same_device: Sequence[SimulatedEngine] = ()
         self.device_share = 0.0
         """Of the step in progress, the share in which its kernels want the device."""
         self._jobs: dict[Job, None] = {}

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from copy import copy
 
-from baton.bench.workload import Span
+from baton.bench.workload import TextSpan
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
 
 _KEY = struct.Struct("<QQ")
@@ -38,10 +38,10 @@ class KeyMaker:
         self._nodes: dict[object, int] = {}
         self._chunks: dict[int, list[bytes]] = {}
 
-    def make(self, salt: str, spans: Iterable[Span]) -> SpanKeys:
+    def make(self, salt: str, spans: Iterable[TextSpan]) -> SpanKeys:
         return self.extend(SpanKeys(self._nodes.setdefault(salt, len(self._nodes))), spans)
 
-    def extend(self, start: SpanKeys, spans: Iterable[Span]) -> SpanKeys:
+    def extend(self, start: SpanKeys, spans: Iterable[TextSpan]) -> SpanKeys:
         keys = copy(start)
         keys.chain, keys.nodes, keys.ends = list(start.chain), list(start.nodes), list(start.ends)
         for span in spans:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from baton.simulation.results import Summary
-from baton.simulation.scenario import Shape
+from baton.simulation.results import SimulationSummary
+from baton.simulation.scenario import ClusterShape
 
 UNLIMITED_POOL_BYTES = 1 << 60
 _PREFILL_SHARES = (1 / 3, 1 / 6, 1 / 2)
@@ -13,13 +13,13 @@ _POOL_SIZES = (0, *(1 << power for power in range(28, 51)))
 
 @dataclass(frozen=True)
 class Advice:
-    disaggregated: Shape | None
-    colocated: Shape | None
+    disaggregated: ClusterShape | None
+    colocated: ClusterShape | None
     """Either is None if no size within the limit meets the targets."""
-    trials: dict[Shape, Summary]
+    trials: dict[ClusterShape, SimulationSummary]
 
     @property
-    def best(self) -> Shape | None:
+    def best(self) -> ClusterShape | None:
         """Fewer workers, and then more requests within the targets. Colocated wins a tie."""
         shapes = filter(None, (self.colocated, self.disaggregated))
         return min(shapes, key=lambda s: (s.num_workers, -self.trials[s].attainment), default=None)
@@ -28,9 +28,9 @@ class Advice:
 class Planner:
     """Takes it that more workers, or a larger pool, never do worse."""
 
-    def __init__(self, run: Callable[[Shape], Summary], attainment: float) -> None:
+    def __init__(self, run: Callable[[ClusterShape], SimulationSummary], attainment: float) -> None:
         self._run, self._attainment = run, attainment
-        self._trials: dict[Shape, Summary] = {}
+        self._trials: dict[ClusterShape, SimulationSummary] = {}
 
     def advise(self, max_workers: int) -> Advice:
         colocated = self._smallest(self._colocated, 1, 1 + max_workers // 16, max_workers)
@@ -39,24 +39,26 @@ class Planner:
         split, colocated = (s and self._with_least_pool(s) for s in (split, colocated))
         return Advice(split, colocated, self._trials)
 
-    def _meets(self, shape: Shape) -> bool:
+    def _meets(self, shape: ClusterShape) -> bool:
         if shape not in self._trials:
             self._trials[shape] = self._run(shape)
         return self._trials[shape].attainment >= self._attainment
 
-    def _colocated(self, count: int) -> Shape | None:
-        shape = Shape(0, count, UNLIMITED_POOL_BYTES)
+    def _colocated(self, count: int) -> ClusterShape | None:
+        shape = ClusterShape(0, count, UNLIMITED_POOL_BYTES)
         return shape if self._meets(shape) else None
 
-    def _disaggregated(self, count: int) -> Shape | None:
+    def _disaggregated(self, count: int) -> ClusterShape | None:
         splits = (min(count - 1, max(1, round(count * share))) for share in _PREFILL_SHARES)
-        shapes = (Shape(prefill, count - prefill, UNLIMITED_POOL_BYTES) for prefill in splits)
+        shapes = (
+            ClusterShape(prefill, count - prefill, UNLIMITED_POOL_BYTES) for prefill in splits
+        )
         return next(filter(self._meets, shapes), None)
 
     @staticmethod
     def _smallest(
-        find: Callable[[int], Shape | None], least: int, guess: int, most: int
-    ) -> Shape | None:
+        find: Callable[[int], ClusterShape | None], least: int, guess: int, most: int
+    ) -> ClusterShape | None:
         if least > most:
             return None
         too_few, enough, stride = least - 1, guess, 1 + guess // 4
@@ -72,7 +74,7 @@ class Planner:
                 too_few = middle
         return best
 
-    def _with_least_pool(self, shape: Shape) -> Shape:
+    def _with_least_pool(self, shape: ClusterShape) -> ClusterShape:
         too_small, enough = -1, len(_POOL_SIZES)
         while enough - too_small > 1:
             middle = 0 if too_small < 0 else (too_small + enough) // 2

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from itertools import count
 
-from baton.simulation.engine import Engine
+from baton.simulation.engine import SimulatedEngine
 from baton.simulation.keys import SpanKeys
 from cluster_api.proto.generation_pb2 import Output
 from router.plans import Plan
@@ -24,7 +24,9 @@ class Policy(StrEnum):
 class Baseline:
     """Has the dispatcher's methods. Every prompt goes to a prefill worker, if there is one."""
 
-    def __init__(self, policy: Policy, prefill: Sequence[Engine], decode: Sequence[Engine]) -> None:
+    def __init__(
+        self, policy: Policy, prefill: Sequence[SimulatedEngine], decode: Sequence[SimulatedEngine]
+    ) -> None:
         self._policy, self._prefill, self._decode = policy, prefill, decode
         self._turns = count()
         self._sessions: dict[str, int] = {}
@@ -64,10 +66,10 @@ class Baseline:
     def finish(self, ticket: Ticket) -> None:
         self._streams[self._decodes.pop(ticket)] -= 1
 
-    def _by_rows(self, engines: Sequence[Engine], keys: SpanKeys) -> Engine:
+    def _by_rows(self, engines: Sequence[SimulatedEngine], keys: SpanKeys) -> SimulatedEngine:
         """Fewest tokens to compute, its own and those queued. A stream counts as a whole step."""
 
-        def score(engine: Engine) -> tuple[int, int]:
+        def score(engine: SimulatedEngine) -> tuple[int, int]:
             name, rows = engine.worker.id, engine.store.count_rows(keys, max(1, len(keys) - 1))
             streams = self._streams[name] * engine.machine.step_tokens
             return self._backlogs[name] + streams - rows, engine.store.num_bytes

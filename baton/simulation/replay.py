@@ -8,22 +8,24 @@ from itertools import cycle, islice
 
 from baton.bench.workload import IdealCache, Session
 from baton.simulation.cluster import SimulatedCluster
-from baton.simulation.results import Outcome
+from baton.simulation.results import SimulatedOutcome
 from cluster_api.proto.generation_pb2 import GenerateRequest
 
 
 @dataclass(frozen=True)
-class Client:
+class SimulatedClient:
     session: Session
     salt: str = ""
     tenant: str = ""
     priority: int = 0
 
 
-def make_clients(sessions: Sequence[Session], count: int, ramp_seconds: float) -> list[Client]:
+def make_clients(
+    sessions: Sequence[Session], count: int, ramp_seconds: float
+) -> list[SimulatedClient]:
     """Sessions repeat under new salts until there are `count`. Starts spread over the ramp."""
     return [
-        Client(
+        SimulatedClient(
             replace(session, start_seconds=session.start_seconds + ramp_seconds * i / count),
             salt=str(i // len(sessions)),
         )
@@ -33,15 +35,15 @@ def make_clients(sessions: Sequence[Session], count: int, ramp_seconds: float) -
 
 def replay(
     cluster: SimulatedCluster,
-    clients: Sequence[Client],
+    clients: Sequence[SimulatedClient],
     concurrency: int | None = None,
     on_request: Callable[[], None] = lambda: None,
     until: float = float("inf"),
-) -> list[Outcome]:
+) -> list[SimulatedOutcome]:
     """At most `concurrency` sessions run at once. A refused turn is not tried again."""
-    clock, outcomes = cluster.clock, list[Outcome]()
+    clock, outcomes = cluster.clock, list[SimulatedOutcome]()
     ideals: defaultdict[str, IdealCache] = defaultdict(IdealCache)
-    waiting: Iterator[tuple[int, Client]] = enumerate(
+    waiting: Iterator[tuple[int, SimulatedClient]] = enumerate(
         sorted(clients, key=lambda client: client.session.start_seconds)
     )
     began_at = clock.now
@@ -51,7 +53,9 @@ def replay(
             delay = max(0.0, began_at + client.session.start_seconds - clock.now)
             schedule(number, client, clock.now + delay, 0, delay)
 
-    def schedule(number: int, client: Client, started_at: float, index: int, least: float) -> None:
+    def schedule(
+        number: int, client: SimulatedClient, started_at: float, index: int, least: float
+    ) -> None:
         if index == len(client.session.turns):
             begin_next()
             return
@@ -59,10 +63,10 @@ def replay(
         delay = max(least + turn.think_seconds, started_at + turn.earliest_seconds - clock.now)
         clock.call_later(delay, partial(send, number, client, started_at, index))
 
-    def send(number: int, client: Client, started_at: float, index: int) -> None:
+    def send(number: int, client: SimulatedClient, started_at: float, index: int) -> None:
         turn = client.session.turns[index]
 
-        def on_end(outcome: Outcome) -> None:
+        def on_end(outcome: SimulatedOutcome) -> None:
             on_request()
             if outcome.error is None:
                 outcome.num_ideal_cached_tokens = ideals[client.salt].serve(turn)

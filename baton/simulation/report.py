@@ -6,10 +6,10 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from baton.simulation.planner import UNLIMITED_POOL_BYTES, Advice
-from baton.simulation.results import Summary
-from baton.simulation.scenario import Shape
+from baton.simulation.results import SimulationSummary
+from baton.simulation.scenario import ClusterShape
 
-_ROWS: dict[str, Callable[[Summary], str]] = {
+_ROWS: dict[str, Callable[[SimulationSummary], str]] = {
     "requests": lambda s: f"{s.num_requests:,}",
     "refused": lambda s: f"{s.num_refused:,}",
     "first token p50": lambda s: f"{s.first_token_seconds.p50:.3f} s",
@@ -26,7 +26,7 @@ _ROWS: dict[str, Callable[[Summary], str]] = {
 }
 
 
-def summary_table(summaries: Mapping[str, Summary]) -> Table:
+def summary_table(summaries: Mapping[str, SimulationSummary]) -> Table:
     table = Table("simulated", box=None)
     for name in summaries:
         table.add_column(name, justify="right")
@@ -36,7 +36,7 @@ def summary_table(summaries: Mapping[str, Summary]) -> Table:
 
 
 def advice_in_words(advice: Advice, attainment: float) -> str:
-    def line(name: str, shape: Shape | None) -> str:
+    def line(name: str, shape: ClusterShape | None) -> str:
         if shape is None:
             return f"  {name}: none that was tried is enough"
         pool = f"a pool of {decimal(shape.pool_bytes)}" if shape.pool_bytes else "no pool"
@@ -58,7 +58,7 @@ def advice_in_words(advice: Advice, attainment: float) -> str:
 
 
 def advice_as_dict(advice: Advice) -> dict[str, object]:
-    def trial(shape: Shape | None) -> dict[str, object] | None:
+    def trial(shape: ClusterShape | None) -> dict[str, object] | None:
         if shape is None:
             return None
         pool_bytes = None if shape.pool_bytes == UNLIMITED_POOL_BYTES else shape.pool_bytes

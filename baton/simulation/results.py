@@ -11,7 +11,7 @@ from router.plans import Plan
 
 
 @dataclass(slots=True)
-class Outcome:
+class SimulatedOutcome:
     tenant: str
     sent_at: float
     num_prompt_tokens: int
@@ -34,11 +34,11 @@ class Outcome:
         return (self.ended_at - self.first_token_at) / max(1, self.num_output_tokens - 1)
 
 
-class Targets(NamedTuple):
+class SimulationTargets(NamedTuple):
     first_token_seconds: float
     inter_token_seconds: float
 
-    def are_met(self, outcome: Outcome) -> bool:
+    def are_met(self, outcome: SimulatedOutcome) -> bool:
         return (
             outcome.first_token_seconds <= self.first_token_seconds
             and outcome.inter_token_seconds <= self.inter_token_seconds
@@ -56,7 +56,7 @@ class Percentiles(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Summary:
+class SimulationSummary:
     num_requests: int
     num_refused: int
     seconds: float
@@ -76,7 +76,9 @@ class Summary:
         return {k: v._asdict() if isinstance(v, Percentiles) else v for k, v in vars(self).items()}
 
 
-def summarise(outcomes: Sequence[Outcome], targets: Targets) -> Summary:
+def summarise(
+    outcomes: Sequence[SimulatedOutcome], targets: SimulationTargets
+) -> SimulationSummary:
     pairs = [(o, o.plan) for o in outcomes if o.plan and o.ended_at < float("inf")]
     served, count = [o for o, _ in pairs], max(1, len(pairs))
     seconds = max((o.ended_at for o in served), default=0.0)
@@ -84,7 +86,7 @@ def summarise(outcomes: Sequence[Outcome], targets: Targets) -> Summary:
     computed = sum(o.num_prompt_tokens - o.num_cached_tokens for o in served)
     ideal = sum(o.num_prompt_tokens - o.num_ideal_cached_tokens for o in served)
     gaps = [o.inter_token_seconds for o in served if o.num_output_tokens > 1]
-    return Summary(
+    return SimulationSummary(
         num_requests=len(outcomes),
         num_refused=sum(o.error is not None for o in outcomes),
         seconds=seconds,

@@ -11,11 +11,11 @@ from baton.bench import workload
 from baton.bench.traces import SYNTHETIC, load_sessions
 from baton.bench.workload import Session
 from baton.client import GatewayClient
-from baton.simulation.cluster import Setup, SimulatedCluster
+from baton.simulation.cluster import ClusterSetup, SimulatedCluster
 from baton.simulation.hardware import Hardware, measured_hardware, read_hardware
 from baton.simulation.policies import Policy
-from baton.simulation.replay import Client, make_clients, replay
-from baton.simulation.results import Summary, Targets, summarise
+from baton.simulation.replay import SimulatedClient, make_clients, replay
+from baton.simulation.results import SimulationSummary, SimulationTargets, summarise
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 
@@ -23,7 +23,7 @@ _SYNTHETIC_SESSIONS = 32
 
 
 @dataclass(frozen=True)
-class Shape:
+class ClusterShape:
     num_prefill: int
     num_decode: int
     pool_bytes: int = 0
@@ -40,9 +40,9 @@ class Shape:
 
 @dataclass(frozen=True)
 class Scenario:
-    clients: Sequence[Client]
+    clients: Sequence[SimulatedClient]
     hardware: Hardware
-    targets: Targets
+    targets: SimulationTargets
     config: Config
     concurrency: int | None = None
 
@@ -60,15 +60,15 @@ class Scenario:
 
     def run(
         self,
-        shape: Shape,
+        shape: ClusterShape,
         policy: Policy = Policy.BATON,
         on_request: Callable[[], None] = lambda: None,
-    ) -> Summary:
+    ) -> SimulationSummary:
         sizes = shape.num_prefill, shape.num_decode, shape.pool_bytes
-        cluster = SimulatedCluster(Setup(*sizes, policy, self.hardware, self.config))
+        cluster = SimulatedCluster(ClusterSetup(*sizes, policy, self.hardware, self.config))
         return summarise(replay(cluster, self.clients, self.concurrency, on_request), self.targets)
 
-    def run_in_view(self, shape: Shape, policy: Policy = Policy.BATON) -> Summary:
+    def run_in_view(self, shape: ClusterShape, policy: Policy = Policy.BATON) -> SimulationSummary:
         """With a progress bar, if standard error is a terminal."""
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -93,7 +93,7 @@ def read_sessions(
 
 def fit_clients(
     sessions: Sequence[Session], count: int | None, ramp_seconds: float, hardware: Hardware
-) -> list[Client]:
+) -> list[SimulatedClient]:
     """A session ends before the first turn that outgrows the workers' context."""
     context = min(hardware.prefill.context_tokens, hardware.decode.context_tokens)
     fitting = workload.limit(sessions, max_tokens=context)

@@ -25,7 +25,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Answer:
+class CaseAnswer:
     steps: list[TokenLogprobs]
     num_cached_tokens: int
     moved_bytes: int
@@ -79,7 +79,7 @@ class CaseRunner:
             prompt = [repeated] * (case.length - 1) + [last]
         fields = {"logit_bias": {forced: 100}} if self.measures_noise else {}
 
-        def run(tokens: list[int], route: str, salt: str = "", **more: Any) -> Answer:
+        def run(tokens: list[int], route: str, salt: str = "", **more: Any) -> CaseAnswer:
             """A fresh salt keeps a cold run cold."""
             return self._ask(tokens, route, salt or secrets.token_hex(8), fields | more)
 
@@ -89,7 +89,7 @@ class CaseRunner:
             run(prompt[:_CONTROL_CUT], "local", salt, max_tokens=1)
             control = run(prompt, "local", salt)
 
-        def unless_resumed(answer: Answer) -> str:
+        def unless_resumed(answer: CaseAnswer) -> str:
             # Not the answer too: a router may compute that again rather than wait for a worker.
             return "" if answer.num_cached_tokens >= case.length - 1 else "was computed again"
 
@@ -109,7 +109,7 @@ class CaseRunner:
             )
         return CaseResult(case, paths, _control_error(cold, control))
 
-    def _ask(self, prompt: list[int], route: str, salt: str, fields: dict[str, Any]) -> Answer:
+    def _ask(self, prompt: list[int], route: str, salt: str, fields: dict[str, Any]) -> CaseAnswer:
         body = {
             "model": self.model,
             "prompt": prompt,
@@ -132,7 +132,7 @@ class CaseRunner:
                 choice["token_ids"], choice["logprobs"]["top_logprobs"], strict=True
             )
         ]
-        return Answer(
+        return CaseAnswer(
             steps,
             (result["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0),
             int(response.headers["x-baton-moved-bytes"]),
@@ -140,12 +140,17 @@ class CaseRunner:
         )
 
 
-def _control_error(answer: Answer, control: Answer | None) -> float:
+def _control_error(answer: CaseAnswer, control: CaseAnswer | None) -> float:
     return compare_logprobs(control.steps, answer.steps).rms_error if control else 0.0
 
 
 def _compare(
-    path: str, length: int, got: Answer, cold: Answer, control: Answer | None, fault: str
+    path: str,
+    length: int,
+    got: CaseAnswer,
+    cold: CaseAnswer,
+    control: CaseAnswer | None,
+    fault: str,
 ) -> PathResult:
     if got.miss_reason == "pull_failed":
         fault = PULL_FAILED  # the answer is right all the same, which would hide it

@@ -19,8 +19,8 @@ from typing import Any
 import psutil
 import uvloop
 
+from baton.launch.preflight import available_memory_bytes
 from baton.models import find_model
-from baton.preflight import available_memory_bytes
 from benchmarks.compare.connectors import has_router
 from benchmarks.compare.lineup import KINDS, check_names, choose_systems
 from benchmarks.compare.output import Output

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from baton.bench.endpoint import Endpoint
-from baton.options import read_config
+from baton.commands.options import read_config
 from benchmarks.compare.systems import HOST, Setup, System, get, take_port
 
 _POOL_BYTES = "baton_worker_pool_bytes_total"

@@ -11,8 +11,8 @@ from zlib import crc32
 
 import numpy as np
 
-from baton.bench.replay import Replay, TurnResult
-from baton.bench.summary import Targets, summarise
+from baton.bench.replay import TraceReplay, TurnResult
+from baton.bench.summary import BenchTargets, summarise
 from baton.bench.texts import Texts
 from baton.bench.workload import Session
 from benchmarks.compare.parts import FEW_TOKENS, Row
@@ -24,7 +24,7 @@ _TICK_SECONDS = 0.02
 
 async def fleet(row: Row, load: int, run: int) -> None:
     sizes, sessions = row.sizes, row.sessions[:load]
-    replay = Replay(row.endpoint, _seed(row, "fleet", load, run))
+    replay = TraceReplay(row.endpoint, _seed(row, "fleet", load, run))
     began = time.monotonic()
     if sizes.prime_turns:
         await _prime(row, replay, sessions)
@@ -35,7 +35,7 @@ async def fleet(row: Row, load: int, run: int) -> None:
 
 async def burst(row: Row, run: int) -> None:
     sessions = schedule(row.sessions[: row.sizes.burst_sessions], 0, 0)
-    replay = Replay(row.endpoint, _seed(row, "burst", run))
+    replay = TraceReplay(row.endpoint, _seed(row, "burst", run))
     await _measure(row, "burst", replay, sessions, row.sizes.burst_seconds, {"run": run})
 
 
@@ -43,11 +43,11 @@ async def verify(row: Row) -> None:
     """Runs `baton verify` while the smallest fleet plays, from cold and over again."""
     sizes, system = row.sizes, row.system
     sessions = schedule(row.sessions[: min(sizes.loads)], 0, sizes.stagger_seconds)
-    replays: list[Replay] = []
+    replays: list[TraceReplay] = []
 
     async def play() -> None:
         for run in count():
-            replays.append(Replay(row.endpoint, _seed(row, "verify", run)))
+            replays.append(TraceReplay(row.endpoint, _seed(row, "verify", run)))
             await replays[-1].run(sessions)
 
     options = f"--url={row.endpoint.url}", f"--concurrency={sizes.verify_concurrency}"
@@ -76,7 +76,7 @@ def _seed(row: Row, *names: object) -> int:
     return crc32(repr((row.index, *names)).encode())
 
 
-async def _prime(row: Row, replay: Replay, sessions: Sequence[Session]) -> None:
+async def _prime(row: Row, replay: TraceReplay, sessions: Sequence[Session]) -> None:
     """Sends each session's last skipped prompt, and takes only the start of its answer."""
     sizes, primers = row.sizes, []
     kept = Texts(_seed(row, "primed"))
@@ -99,7 +99,7 @@ async def _prime(row: Row, replay: Replay, sessions: Sequence[Session]) -> None:
 async def _measure(
     row: Row,
     part: str,
-    replay: Replay,
+    replay: TraceReplay,
     sessions: Sequence[Session],
     seconds: float,
     about: dict[str, Any],
@@ -120,7 +120,7 @@ async def _measure(
             "unfinished": [asdict(turn) for turn in replay.unfinished],
         }
         row.details.setdefault(part, []).append(record)
-    targets = Targets(sizes.first_token_target, sizes.inter_token_target)
+    targets = BenchTargets(sizes.first_token_target, sizes.inter_token_target)
     figures = judge_run(replay.results, replay.unfinished, replay.seconds, targets)
     if not row.system.reports_reuse:
         del figures["over_ideal"]
@@ -136,7 +136,10 @@ async def _measure(
 
 
 def judge_run(
-    ended: Sequence[TurnResult], unfinished: Sequence[TurnResult], seconds: float, targets: Targets
+    ended: Sequence[TurnResult],
+    unfinished: Sequence[TurnResult],
+    seconds: float,
+    targets: BenchTargets,
 ) -> dict[str, float | None]:
     """A turn that is late or has failed stays in the percentiles, so that stalling gains nothing.
 

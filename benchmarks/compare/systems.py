@@ -15,7 +15,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.bench.endpoint import Endpoint
-from baton.local import free_ports
+from baton.launch.local import free_ports
 from baton.models import ModelFiles
 from benchmarks.compare.processes import Process
 from benchmarks.compare.sizes import Sizes

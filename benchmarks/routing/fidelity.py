@@ -16,13 +16,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.bench.endpoint import Endpoint
-from baton.bench.replay import Replay
-from baton.bench.workload import Session, Turn, synthetic_sessions
+from baton.bench.replay import TraceReplay
+from baton.bench.workload import Session, WorkloadTurn, synthetic_sessions
 from baton.client import GatewayClient
 from baton.simulation.hardware import measured_hardware
-from baton.simulation.replay import Client
-from baton.simulation.results import Percentiles, Targets
-from baton.simulation.scenario import Scenario, Shape
+from baton.simulation.replay import SimulatedClient
+from baton.simulation.results import Percentiles, SimulationTargets
+from baton.simulation.scenario import ClusterShape, Scenario
 from cluster_api.config import Config
 from tests.support.cluster import Cluster
 
@@ -31,7 +31,7 @@ def staggered(sessions: list[Session], seconds: float) -> list[Session]:
     """With equal pauses, sessions fall into step, and the median depends on whether they have."""
     draw = random.Random(0).uniform
 
-    def vary(turn: Turn) -> Turn:
+    def vary(turn: WorkloadTurn) -> WorkloadTurn:
         return replace(turn, think_seconds=draw(0, 2) * turn.think_seconds)
 
     return [
@@ -55,7 +55,7 @@ WORKLOADS = {
 async def play(url: str, sessions: list[Session]) -> Percentiles:
     async with Endpoint(url) as endpoint:
         await endpoint.find_model()
-        replay = Replay(endpoint, seed=secrets.randbits(32))
+        replay = TraceReplay(endpoint, seed=secrets.randbits(32))
         await replay.run(sessions)
     assert not any(turn.error for turn in replay.results)
     return Percentiles.of([turn.first_token_seconds or 0.0 for turn in replay.results])
@@ -68,8 +68,10 @@ def compare(url: str) -> None:
     hardware, roles = measured_hardware(workers), [worker["role"] for worker in workers]
     print(hardware.model_dump_json())
     for name, sessions in WORKLOADS.items():
-        scenario = Scenario(list(map(Client, sessions)), hardware, Targets(1, 1), Config())
-        predicted = scenario.run(Shape(roles.count("prefill"), roles.count("decode")))
+        scenario = Scenario(
+            list(map(SimulatedClient, sessions)), hardware, SimulationTargets(1, 1), Config()
+        )
+        predicted = scenario.run(ClusterShape(roles.count("prefill"), roles.count("decode")))
         simulated, real = predicted.first_token_seconds, asyncio.run(play(url, sessions))
         figures = {
             "simulated_p50": simulated.p50,

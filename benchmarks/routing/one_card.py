@@ -10,11 +10,11 @@ from pathlib import Path
 
 from baton.bench.traces import load_sessions
 from baton.bench.workload import Session, limit, scale_time
-from baton.simulation.cluster import Setup, SimulatedCluster
+from baton.simulation.cluster import ClusterSetup, SimulatedCluster
 from baton.simulation.hardware import Hardware, read_hardware
 from baton.simulation.policies import Policy
-from baton.simulation.replay import Client, make_clients, replay
-from baton.simulation.results import Outcome, Percentiles, Targets
+from baton.simulation.replay import SimulatedClient, make_clients, replay
+from baton.simulation.results import Percentiles, SimulatedOutcome, SimulationTargets
 from cluster_api.config import Config
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.config.worker import DecodeConfig
@@ -22,7 +22,7 @@ from cluster_api.proto.worker_pb2 import Step
 from engine_host.step_policy import Grants, StepInputs
 
 CARD = read_hardware(Path(__file__).with_name("k3-rank-h200.yaml"))
-TARGETS = Targets(first_token_seconds=2.0, inter_token_seconds=0.04)
+TARGETS = SimulationTargets(first_token_seconds=2.0, inter_token_seconds=0.04)
 CACHE_BYTES = POOL_BYTES = 24 << 30
 NUM_TURNS, NUM_DRAWS, SECONDS, STAGGER_SECONDS = 12, 5, 30.0, 6.0
 LOADS, NUM_BURST_SESSIONS = (6, 10, 14), 8
@@ -51,13 +51,13 @@ def vary(prefill: dict[str, float], decode: dict[str, float]) -> Hardware:
     return CARD.model_copy(update=machines)
 
 
-def setups() -> Iterator[tuple[str, Setup]]:
-    default = Setup(1, 1, POOL_BYTES, hardware=CARD)
+def setups() -> Iterator[tuple[str, ClusterSetup]]:
+    default = ClusterSetup(1, 1, POOL_BYTES, hardware=CARD)
     whole = vary({}, {"capacity_bytes": CACHE_BYTES})
     alone = replace(default, num_prefill=0, hardware=whole)
     # It offloads to pinned host memory, which moves 52 GB/s, and keeps no ladder of states.
     plain = {"capacity_bytes": CACHE_BYTES + POOL_BYTES, "ladder_min_tokens": 0}
-    rival = Setup(0, 1, 0, Policy.STICKY, vary({}, plain))
+    rival = ClusterSetup(0, 1, 0, Policy.STICKY, vary({}, plain))
     yield "one plain engine", replace(rival, make_step_policy=lambda _: FirstComeFirstServed())
     yield "--prefill 0", alone
     yield "default", default
@@ -78,13 +78,15 @@ def setups() -> Iterator[tuple[str, Setup]]:
         yield f"{gib} GiB to prefill", replace(default, hardware=vary(*split))
 
 
-def play(setup: Setup, sessions: Sequence[Session], is_warm: bool) -> list[Outcome]:
+def play(setup: ClusterSetup, sessions: Sequence[Session], is_warm: bool) -> list[SimulatedOutcome]:
     """The turns that end in time. A warm session's first turn is played beforehand."""
     cluster = SimulatedCluster(setup)
     if is_warm:
         replay(cluster, make_clients(limit(sessions, 1), len(sessions), 0), concurrency=2)
         sessions = [Session(session.name, session.turns[1:]) for session in sessions]
-    clients: list[Client] = make_clients(sessions, len(sessions), STAGGER_SECONDS * is_warm)
+    clients: list[SimulatedClient] = make_clients(
+        sessions, len(sessions), STAGGER_SECONDS * is_warm
+    )
     end = cluster.clock.now + SECONDS
     return [turn for turn in replay(cluster, clients, until=end) if turn.ended_at <= end]
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from baton.local import plan_children
-from baton.on_ray.bundles import plan_reservation
-from baton.on_ray.scaling import Member, Resize, plan_resize, read_wanted
-from baton.topology import Topology, read_topology
+from baton.launch.local import plan_children
+from baton.launch.on_ray.bundles import plan_reservation
+from baton.launch.on_ray.scaling import Member, Resize, plan_resize, read_wanted
+from baton.launch.topology import Topology, read_topology
 from cluster_api.config import load_config
 from cluster_api.config.ray import RayConfig
 from cluster_api.errors import UserError
@@ -32,7 +32,7 @@ def test_flags_that_cannot_work_are_refused(flags, message):
 
 
 def test_the_router_is_told_of_every_rank_and_each_group_has_its_own_gpus(tmp_path, monkeypatch):
-    monkeypatch.setattr("baton.local.visible_gpus", lambda: list("abcdef"))
+    monkeypatch.setattr("baton.launch.local.visible_gpus", lambda: list("abcdef"))
     settings = {"decode.count": 2, "decode.vllm_args": ["-dp", "2"], "prefill.vllm_args": ["-tp=2"]}
     config = load_config(None, settings | {"pool.ssd_path": str(tmp_path)}, {})
     children = {child.name: child for child in plan_children(config, [], tmp_path)}
@@ -102,6 +102,6 @@ def test_a_pool_shrinks_by_its_unready_and_then_its_newest_workers():
 def test_gpu_workers_on_one_host_use_the_gpu_transport_unless_told(
     gpus, settings, protocol, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("baton.local.visible_gpus", lambda: gpus)
+    monkeypatch.setattr("baton.launch.local.visible_gpus", lambda: gpus)
     plan_children(load_config(None, settings, {}), [], tmp_path)
     assert load_config(tmp_path / "config.json", {}, {}).transfer.protocol == protocol

@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from baton import preflight
+from baton.launch import preflight
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from cluster_api.exits import PARENT_VARIABLE

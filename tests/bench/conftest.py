@@ -14,7 +14,7 @@ def count_shared(one, other):
     return sum(takewhile(bool, (a == b for a, b in zip(one, other, strict=False))))
 
 
-class StandIn:
+class StandInEndpoint:
     def __init__(self):
         self.requests, self.answers, self.headers, self.fed = [], [], [], []
         self.faults = []
@@ -53,7 +53,7 @@ class StandIn:
 
 @pytest.fixture
 def server():
-    stand_in, app, loop = StandIn(), web.Application(), asyncio.new_event_loop()
+    stand_in, app, loop = StandInEndpoint(), web.Application(), asyncio.new_event_loop()
     app.router.add_get("/v1/models", stand_in.models)
     app.router.add_post("/v1/completions", stand_in.complete)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from baton.bench.endpoint import Endpoint, Reply
-from baton.bench.replay import Replay, TurnResult
-from baton.bench.summary import Targets
+from baton.bench.replay import TraceReplay, TurnResult
+from baton.bench.summary import BenchTargets
 from baton.bench.workload import synthetic_sessions
 from benchmarks.compare.__main__ import parse_arguments
 from benchmarks.compare.fleet import judge_run
@@ -91,7 +91,7 @@ async def test_a_turn_cut_short_keeps_what_had_come():
             reply.arrivals, reply.num_output_tokens = [(reply.sent_at, 1), (reply.sent_at, 1)], 2
             await asyncio.Event().wait()
 
-    replay = Replay(Stalling("unused"))
+    replay = TraceReplay(Stalling("unused"))
     await replay.run(synthetic_sessions(1, 1, 4, 4, 4, 4), max_seconds=0.2)
     (turn,) = replay.unfinished
     assert (replay.results, turn.first_token_seconds, turn.num_output_tokens) == ([], 0, 2)
@@ -99,7 +99,7 @@ async def test_a_turn_cut_short_keeps_what_had_come():
 
 
 def test_late_and_failed_turns_stay_in_the_percentiles():
-    waiting, targets = TurnResult("s", 0, 1, 10, 100), Targets(2, 0.04)
+    waiting, targets = TurnResult("s", 0, 1, 10, 100), BenchTargets(2, 0.04)
     good = replace(waiting, num_output_tokens=50, first_token_seconds=1, inter_token_seconds=0.02)
     assert judge_run([good], [waiting], 10, targets)["p50_ms"] == 5000
     assert judge_run([good], [replace(waiting, start_seconds=9)], 10, targets)["p50_ms"] == 1000

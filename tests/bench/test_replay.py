@@ -4,11 +4,11 @@ import pytest
 from aiohttp import web
 
 from baton.bench.endpoint import Endpoint, Reply
-from baton.bench.replay import Replay, TurnResult
-from baton.bench.summary import Targets, summarise
+from baton.bench.replay import TraceReplay, TurnResult
+from baton.bench.summary import BenchTargets, summarise
 from baton.bench.workload import synthetic_sessions
 
-TARGETS = Targets(60, 60)
+TARGETS = BenchTargets(60, 60)
 
 
 def agents(num_sessions=1, num_turns=3, think_seconds=0):
@@ -17,7 +17,7 @@ def agents(num_sessions=1, num_turns=3, think_seconds=0):
 
 async def play(server, sessions, timeout_seconds=30, **options):
     async with Endpoint(server.url, "stand-in", timeout_seconds=timeout_seconds) as endpoint:
-        replay = Replay(endpoint, seed=1)
+        replay = TraceReplay(endpoint, seed=1)
         await replay.run(sessions, **options)
     return replay.results, summarise(replay.results, replay.seconds, TARGETS)
 
@@ -101,7 +101,7 @@ async def test_turns_wait_for_their_start_and_their_pause(server):
 
 
 def test_inter_token_time_is_per_token_when_chunks_hold_several():
-    replay = Replay(endpoint=None)
+    replay = TraceReplay(endpoint=None)
     refused = Reply(sent_at=replay.started_at, status=429, error="HTTP 429")
     arrivals = [(replay.started_at + at, n) for at, n in [(2.0, 1), (2.1, 1), (2.8, 3)]]
     reply = Reply(replay.started_at + 1, arrivals=arrivals, num_output_tokens=5)
@@ -122,7 +122,7 @@ def test_goodput_counts_only_turns_within_both_targets():
         turn(0.1, 0.2),
         turn(None, None, error="HTTP 500"),
     ]
-    summary = summarise(turns, 4, Targets(1.0, 0.1))
+    summary = summarise(turns, 4, BenchTargets(1.0, 0.1))
     assert (summary.goodput_turns_per_second, summary.turns_per_second) == (0.5, 1)
     assert (summary.first_token_seconds.p50, summary.first_token_seconds.max) == (0.75, 1.5)
     assert (summary.reuse.exact_prediction_share, summary.reuse.num_predictions) == (0.5, 2)

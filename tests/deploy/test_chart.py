@@ -6,8 +6,8 @@ from functools import cache
 import pytest
 import yaml
 
-from baton.ranks import rank_arguments
-from baton.topology import read_topology, worker_flags
+from baton.launch.ranks import rank_arguments
+from baton.launch.topology import read_topology, worker_flags
 from cluster_api.access import check_exposure
 from cluster_api.config import load_config
 from tests.support.kubernetes import CHART, RECIPES, helm, render

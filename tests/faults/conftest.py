@@ -1,11 +1,11 @@
 import pytest
 
-from tests.faults.rig import Rig
+from tests.faults.rig import FaultRig
 
 
 @pytest.fixture(scope="package")
 def shared_rig(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("rig")) as running:
+    with FaultRig(tmp_path_factory.mktemp("rig")) as running:
         yield running
 
 

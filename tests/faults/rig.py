@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from baton.chaos.load import SAMPLINGS
-from baton.chaos.streams import Stream, find_difference
+from baton.chaos.streams import RecordedStream, find_difference
 from kv_transfer.pool.names import MARKER
 from tests.support.answers import complete, fresh_salt, prompt_of
 from tests.support.cluster import HOST, Cluster, free_port, freeze, wait_for
@@ -20,7 +20,7 @@ STALL_SECONDS = 5
 WORKERS = ("decode-0", "decode-1", "prefill-0")
 
 
-class Rig(Cluster):
+class FaultRig(Cluster):
     def __init__(self, folder):
         first, self.spare_router_port = free_port(), free_port()
         settings = {
@@ -142,7 +142,7 @@ class Rig(Cluster):
 
 class Running:
     def __init__(self, rig, body, route):
-        self.stream = Stream()
+        self.stream = RecordedStream()
         self._reader = threading.Thread(target=self.stream.read, args=(rig.http, body, route))
         self._reader.start()
 

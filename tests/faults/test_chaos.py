@@ -4,7 +4,7 @@ import pytest
 
 from baton.chaos.faults import plan_faults
 from baton.chaos.memory import has_grown
-from baton.chaos.streams import Stream, find_difference
+from baton.chaos.streams import RecordedStream, find_difference
 from tests.support.cluster import baton
 
 WORKERS = ["decode-0", "decode-1", "prefill-0", "prefill-1"]
@@ -12,7 +12,9 @@ WORKERS = ["decode-0", "decode-1", "prefill-0", "prefill-1"]
 
 def stream(*tokens, logprob=-1.0, **fields):
     rivals = [{"token_id:8": -1.00001, "token_id:9": -3.0}] * len(tokens)
-    return Stream(list(tokens), [logprob] * len(tokens), rivals, **{"finish": "length", **fields})
+    return RecordedStream(
+        list(tokens), [logprob] * len(tokens), rivals, **{"finish": "length", **fields}
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from baton.commands import plan, simulate
 from baton.simulation.hardware import read_hardware
 from baton.simulation.planner import Planner
 from baton.simulation.report import advice_in_words
-from baton.simulation.scenario import Shape
+from baton.simulation.scenario import ClusterShape
 from cluster_api.errors import UserError
 
 SMALL = "--sessions=3", "--turns=2", "--scale=0.1"
@@ -93,8 +93,8 @@ def test_targets_that_no_cluster_meets_fail_the_plan(tmp_path):
 @pytest.mark.parametrize(
     ("num_colocated", "best", "verdict"),
     [
-        (50, Shape(10, 20, 1 << 40), "Disaggregation does better"),
-        (30, Shape(0, 30, 1 << 40), "A colocated deployment"),
+        (50, ClusterShape(10, 20, 1 << 40), "Disaggregation does better"),
+        (30, ClusterShape(0, 30, 1 << 40), "A colocated deployment"),
     ],
 )
 def test_the_planner_finds_the_fewest_workers_and_the_least_pool(num_colocated, best, verdict):

@@ -4,34 +4,34 @@ from collections import Counter
 
 import pytest
 
-from baton.bench.workload import Session, Span, Turn, synthetic_sessions
-from baton.simulation.cluster import Setup, SimulatedCluster
+from baton.bench.workload import Session, TextSpan, WorkloadTurn, synthetic_sessions
+from baton.simulation.cluster import ClusterSetup, SimulatedCluster
 from baton.simulation.hardware import Hardware, Machine
 from baton.simulation.policies import Policy
-from baton.simulation.replay import Client, make_clients, replay
-from baton.simulation.results import Targets, summarise
+from baton.simulation.replay import SimulatedClient, make_clients, replay
+from baton.simulation.results import SimulationTargets, summarise
 from cluster_api.config import Config
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.config.worker import DecodeConfig
 
-TARGETS = Targets(first_token_seconds=2.0, inter_token_seconds=float("inf"))
+TARGETS = SimulationTargets(first_token_seconds=2.0, inter_token_seconds=float("inf"))
 
 
 def run(sessions, *shape, ramp_seconds=0, **setup):
-    cluster = SimulatedCluster(Setup(*shape, **setup))
+    cluster = SimulatedCluster(ClusterSetup(*shape, **setup))
     return replay(cluster, make_clients(sessions, len(sessions), ramp_seconds))
 
 
 def cold(rate, seconds, tenant="", num_tokens=4000):
     """Unrelated prompts at a steady rate."""
-    turn = Turn((Span(0, num_tokens),), Span(1, 4))
+    turn = WorkloadTurn((TextSpan(0, num_tokens),), TextSpan(1, 4))
     starts = (number / rate for number in range(round(rate * seconds)))
-    return [Client(Session("", (turn,), at), f"{tenant}{at}", tenant) for at in starts]
+    return [SimulatedClient(Session("", (turn,), at), f"{tenant}{at}", tenant) for at in starts]
 
 
 def with_target(num_prefill=0):
     config = Config(admission=AdmissionConfig(first_token_seconds=TARGETS.first_token_seconds))
-    return SimulatedCluster(Setup(num_prefill, 1, config=config))
+    return SimulatedCluster(ClusterSetup(num_prefill, 1, config=config))
 
 
 def test_one_request_takes_what_the_hardware_says():
@@ -39,7 +39,7 @@ def test_one_request_takes_what_the_hardware_says():
         prefill_token_seconds=1e-3, prefill_pair_seconds=0, decode_seconds=0, decode_pair_seconds=0
     )
     hardware = Hardware(decode=machine, frontend_seconds=0.5)
-    session = Session("", (Turn((Span(0, 1001),), Span(1, 11)),))
+    session = Session("", (WorkloadTurn((TextSpan(0, 1001),), TextSpan(1, 11)),))
     (outcome,) = run([session], 0, 1, hardware=hardware, policy=Policy.STICKY)
     # Two steps, because a state is kept before the last token, which costs what a stream's does.
     assert outcome.first_token_seconds == pytest.approx(1.0 + 2 * 0.01 + 0.5)
@@ -54,7 +54,9 @@ def test_workers_on_one_gpu_slow_each_other_unless_their_steps_are_mostly_launch
 ):
     machine = Machine(launch_seconds=launch_seconds)
     hardware = Hardware(decode=machine, shares_device=shares_device)
-    sessions = [Session("", (Turn((Span(i, 80_000),), Span(9, 1)),)) for i in range(2)]
+    sessions = [
+        Session("", (WorkloadTurn((TextSpan(i, 80_000),), TextSpan(9, 1)),)) for i in range(2)
+    ]
     alone, both = (run(sessions[:n], 0, 2, hardware=hardware, policy=Policy.STICKY) for n in (1, 2))
     expected = slowdown * alone[0].first_token_seconds
     assert both[0].first_token_seconds == pytest.approx(expected, rel=0.1)
@@ -62,8 +64,10 @@ def test_workers_on_one_gpu_slow_each_other_unless_their_steps_are_mostly_launch
 
 @pytest.mark.parametrize("share", [0.25, 0.5])
 def test_a_stream_keeps_the_share_of_time_that_the_step_policy_gives_it(share):
-    stream = Session("", (Turn((Span(0, 100),), Span(1, 2000)),))
-    prompt = Session("", (Turn((Span(2, 900_000),), Span(3, 1)),), start_seconds=0.1)
+    stream = Session("", (WorkloadTurn((TextSpan(0, 100),), TextSpan(1, 2000)),))
+    prompt = Session(
+        "", (WorkloadTurn((TextSpan(2, 900_000),), TextSpan(3, 1)),), start_seconds=0.1
+    )
     config = Config(decode=DecodeConfig(prefill_share=share))
     (alone,), (beside, _) = (run(s, 0, 1, config=config) for s in ([stream], [stream, prompt]))
     expected = alone.inter_token_seconds / (1 - share)

@@ -11,8 +11,8 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.local import free_ports
-from baton.supervisor import Child, stop_all
+from baton.launch.local import free_ports
+from baton.launch.supervisor import ChildProcess, stop_all
 
 HOST = "127.0.0.1"
 START_SECONDS = 240
@@ -51,7 +51,7 @@ def baton(*arguments, **options):
 @contextmanager
 def component(folder, name, *arguments, environment=None):
     """One `baton ARGUMENTS` process with its log in `folder`. It does not wait for the start."""
-    child = Child(name, list(map(str, arguments)), folder / f"{name}.log", environment or {})
+    child = ChildProcess(name, list(map(str, arguments)), folder / f"{name}.log", environment or {})
     child.environment = {"OMP_NUM_THREADS": "1", **child.environment}
     child.start()
     try:
@@ -69,7 +69,7 @@ class Cluster:
         headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
         own = ["up", f"--port={self.port}", f"--log-dir={folder}", *map(str, arguments)]
-        self.launcher = Child("up", own, folder / "up.log")
+        self.launcher = ChildProcess("up", own, folder / "up.log")
 
     def __enter__(self):
         self.launcher.start()

@@ -2,7 +2,7 @@
 
 import random
 
-from baton.simulation.clock import Clock
+from baton.simulation.clock import SimulatedClock
 from cluster_api.config import Config
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys, pack_tokens
@@ -38,7 +38,7 @@ class Desk:
     """Workers' names start with p or d, for their roles. They are sized like the CPU's."""
 
     def __init__(self, *names, gathers=False, **admission):
-        self.clock, self.fleet, self.commands = Clock(), Fleet(), {}
+        self.clock, self.fleet, self.commands = SimulatedClock(), Fleet(), {}
         config = Config(admission=AdmissionConfig(gather_share=0.03 * gathers, **admission))
         call_later = self.clock.call_later if gathers else None
         self.dispatcher = Dispatcher(config, self.fleet, lambda: self.clock.now, call_later)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.topology import Topology
+from baton.launch.topology import Topology
 from cluster_api.config.ray import RayConfig
 from cluster_api.errors import UserError
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from baton.preflight import check_port
-from baton.topology import Topology
+from baton.launch.preflight import check_port
+from baton.launch.topology import Topology
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from cluster_api.exits import PARENT_VARIABLE

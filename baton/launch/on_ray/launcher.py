@@ -13,12 +13,12 @@ import ray
 from pydantic import SecretStr
 
 from baton.client import GatewayClient
-from baton.local import plan_services, plan_store
-from baton.on_ray.bundles import plan_reservation
-from baton.on_ray.group import Group
-from baton.on_ray.scaling import Member, plan_resize, read_wanted
-from baton.supervisor import stop_all
-from baton.topology import read_topology, worker_flags
+from baton.launch.local import plan_services, plan_store
+from baton.launch.on_ray.bundles import plan_reservation
+from baton.launch.on_ray.group import WorkerGroup
+from baton.launch.on_ray.scaling import Member, plan_resize, read_wanted
+from baton.launch.supervisor import stop_all
+from baton.launch.topology import read_topology, worker_flags
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 
@@ -46,9 +46,9 @@ class RayLauncher:
         self.num_engines = sum(
             getattr(config, role).count * topologies[role].data_parallel_size for role in _ROLES
         )
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, WorkerGroup] = {}
         self._started_at: dict[str, float] = {}
-        self._announced: set[Group] = set()
+        self._announced: set[WorkerGroup] = set()
         self._numbers: dict[str, Iterator[int]] = defaultdict(count)
         self._resized_at = 0.0
 
@@ -108,7 +108,7 @@ class RayLauncher:
     def _launch(self, name: str, role: str) -> None:
         config = self.config.model_copy(update={"advertise_host": None})
         log = self._folder / f"{name}.log"
-        group = Group(name, role, config, self._flags, self._reservations[role], log)
+        group = WorkerGroup(name, role, config, self._flags, self._reservations[role], log)
         self._groups[name], self._started_at[name] = group, time.monotonic()
         group.start()
 

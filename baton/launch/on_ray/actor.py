@@ -8,22 +8,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.local import free_ports
-from baton.supervisor import Child, stop_all
+from baton.launch.local import free_ports
+from baton.launch.supervisor import ChildProcess, stop_all
 from cluster_api.ray_node import advertise_node
 
 _MAX_LOG_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Seat:
+class ActorAddress:
     host: str
     port: int
     rendezvous_port: int
 
 
 @dataclass(frozen=True)
-class News:
+class ActorStatus:
     log: bytes
     exit_reason: str | None
 
@@ -39,27 +39,29 @@ class WorkerActor:
         self._log = Path(self._folder.name) / "worker.log"
         self._log.touch()
         self._reader = self._log.open("rb")
-        self._child: Child | None = None
+        self._child: ChildProcess | None = None
 
-    def find_seat(self) -> Seat:
+    def find_seat(self) -> ActorAddress:
         host = advertise_node()
-        return Seat(host, *free_ports(host, 2))
+        return ActorAddress(host, *free_ports(host, 2))
 
     def start(
         self, name: str, arguments: Sequence[str], settings: str, environment: Mapping[str, str]
     ) -> None:
         path = Path(self._folder.name) / "config.json"
         path.write_text(settings)
-        self._child = Child(name, arguments, self._log, {**environment, "BATON_CONFIG": str(path)})
+        self._child = ChildProcess(
+            name, arguments, self._log, {**environment, "BATON_CONFIG": str(path)}
+        )
         self._child.start()
 
-    def poll(self) -> News:
+    def poll(self) -> ActorStatus:
         """The log since the last call, and why the worker exited if it has."""
         assert self._child is not None
         has_exited = self._child.has_exited
         log = self._reader.read(-1 if has_exited else _MAX_LOG_BYTES)
         reason = self._child.explain_exit().partition(" (log: ")[0] if has_exited else None
-        return News(log, reason)
+        return ActorStatus(log, reason)
 
     def drain(self) -> None:
         """Only the worker's own process: it needs its ranks to the end."""

@@ -9,10 +9,10 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from baton.client import GatewayClient
-from baton.gpus import are_peers
-from baton.ranks import visible_gpus
-from baton.supervisor import Child, stop_all
-from baton.topology import Topology, read_topology, worker_flags
+from baton.launch.gpus import are_peers
+from baton.launch.ranks import visible_gpus
+from baton.launch.supervisor import ChildProcess, stop_all
+from baton.launch.topology import Topology, read_topology, worker_flags
 from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.errors import UserError
@@ -45,7 +45,7 @@ class LocalLauncher:
         stop_all(self.children)
 
 
-def plan_children(config: Config, vllm_flags: Sequence[str], folder: Path) -> list[Child]:
+def plan_children(config: Config, vllm_flags: Sequence[str], folder: Path) -> list[ChildProcess]:
     """The processes, not yet started. Their configuration and logs go in `folder`."""
     config, children = plan_store(_with_best_transport(config), folder, config.host)
     workers, addresses = _workers(config, vllm_flags), []
@@ -68,7 +68,7 @@ def plan_children(config: Config, vllm_flags: Sequence[str], folder: Path) -> li
     return children + plan_services(config, vllm_flags, folder, *addresses)
 
 
-def plan_store(config: Config, folder: Path, host: str) -> tuple[Config, list[Child]]:
+def plan_store(config: Config, folder: Path, host: str) -> tuple[Config, list[ChildProcess]]:
     """A store on `host` if the cluster needs its own, and a configuration that names it."""
     if not config.pool.enabled or config.pool.address is not None:
         return config, []
@@ -81,7 +81,7 @@ def plan_store(config: Config, folder: Path, host: str) -> tuple[Config, list[Ch
 
 def plan_services(
     config: Config, vllm_flags: Sequence[str], folder: Path, *router_arguments: str
-) -> list[Child]:
+) -> list[ChildProcess]:
     """The router and the gateway. Also writes the configuration that every child reads."""
     path = folder / "config.json"
     path.touch(mode=0o600)
@@ -123,9 +123,9 @@ def _free_span(host: str, count: int, avoid: set[int]) -> range:
     raise UserError(f"found no free port on {host}")
 
 
-def _child(folder: Path, name: str, command: str, *arguments: str) -> Child:
+def _child(folder: Path, name: str, command: str, *arguments: str) -> ChildProcess:
     settings = f"--config={folder / 'config.json'}"
-    return Child(name, [command, settings, *arguments], folder / f"{name}.log")
+    return ChildProcess(name, [command, settings, *arguments], folder / f"{name}.log")
 
 
 def _workers(config: Config, vllm_flags: Sequence[str]) -> list[tuple[str, Topology]]:

@@ -10,8 +10,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from baton.on_ray.actor import News, Seat, WorkerActor
-from baton.on_ray.bundles import Reservation
+from baton.launch.on_ray.actor import ActorAddress, ActorStatus, WorkerActor
+from baton.launch.on_ray.bundles import Reservation
 from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.ray_node import RAY_ENVIRONMENT
@@ -24,7 +24,7 @@ class _StoppedError(Exception):
     pass
 
 
-class Group(threading.Thread):
+class WorkerGroup(threading.Thread):
     """A thread, since Ray's calls block. It ends when the first of its engines fails."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Group(threading.Thread):
         return placement, actors
 
     def _launch(self, actors: list[Any]) -> None:
-        seats: list[Seat] = self._get([actor.find_seat.remote() for actor in actors])
+        seats: list[ActorAddress] = self._get([actor.find_seat.remote() for actor in actors])
         settings = self._config.dump_with_secrets()
         calls = []
         for rank, (actor, seat) in enumerate(zip(actors, seats, strict=True)):
@@ -114,7 +114,7 @@ class Group(threading.Thread):
             if self.draining.is_set() and not has_signalled:
                 self._get([actor.drain.remote() for actor in actors])
                 has_signalled = True
-            news: list[News] = self._get([actor.poll.remote() for actor in actors])
+            news: list[ActorStatus] = self._get([actor.poll.remote() for actor in actors])
             with self._log.open("ab") as log:
                 log.writelines(one.log for one in news)
             reasons = [one.exit_reason for one in news if one.exit_reason]

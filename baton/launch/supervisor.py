@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from baton.cli import ERROR_PREFIX
-from baton.forking import ForkedProcess, can_fork
+from baton.launch.forking import ForkedProcess, can_fork
 from cluster_api.exits import PARENT_VARIABLE, end_with_parent
 
 _MAX_BACKOFF_SECONDS = 30.0
@@ -21,7 +21,7 @@ _STABLE_SECONDS = 60.0
 
 
 @dataclass
-class Child:
+class ChildProcess:
     name: str
     arguments: Sequence[str]
     """For the `baton` command."""
@@ -90,7 +90,7 @@ class Child:
         return f"{self.name}: {said} (log: {self.log})"
 
 
-def stop_all(children: Sequence[Child], grace_seconds: float = 3.0) -> None:
+def stop_all(children: Sequence[ChildProcess], grace_seconds: float = 3.0) -> None:
     """SIGINT, since to a worker SIGTERM means a drain, and here there is nowhere to drain to."""
     for child in children:
         child.signal(signal.SIGINT)
