@@ -15,8 +15,8 @@ from baton.bench.texts import Texts
 from baton.bench.traces import load_sessions
 from cluster_api.config.retention import RetentionConfig
 from cluster_api.keys import PrefixKeys, pack_tokens
-from kv_transfer.cache import SnapshotCache
-from kv_transfer.retention import Reason, plan_cuts
+from kv_transfer.scheduler.cache import SnapshotCache
+from kv_transfer.scheduler.retention import Reason, plan_cuts
 
 SHRINK, STATE_BLOCKS, TAIL_TOKENS = 8, 3, 6
 PAGE_TOKENS = 5760 // SHRINK

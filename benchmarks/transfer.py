@@ -18,13 +18,13 @@ import torch
 from baton.commands.options import read_config
 from cluster_api.config.transfer import TransferConfig
 from cluster_api.proto.snapshot_pb2 import BlockGroup, Offer
-from kv_transfer.jobs import PullJob
-from kv_transfer.lanes import Lanes
 from kv_transfer.layout import Layout, Region
-from kv_transfer.memory import CacheMemory
-from kv_transfer.pull import Pull
-from kv_transfer.reads import Read, plan_reads
-from kv_transfer.transport import Transport
+from kv_transfer.messages import PullJob
+from kv_transfer.mooncake.transport import MooncakeTransport
+from kv_transfer.worker.memory import CacheMemory
+from kv_transfer.worker.pull import PeerPull
+from kv_transfer.worker.read_pool import StagedReadPool
+from kv_transfer.worker.reads import Read, plan_reads
 
 HOST, KEY, BLOCK_TOKENS = "127.0.0.1", bytes(16), 5760
 DEVICE = torch.device("cuda", 0) if torch.cuda.device_count() else torch.device("cpu")
@@ -37,7 +37,7 @@ LAYOUT = Layout(
 )
 
 
-class UncheckedPull(Pull):
+class UncheckedPull(PeerPull):
     def _verify(self, read: Read, staged: torch.Tensor) -> None:
         """The difference from a real pull is what the receiver's checksums cost."""
 
@@ -56,7 +56,7 @@ def make_memory(num_tokens: int) -> tuple[CacheMemory, tuple[list[int], ...]]:
 
 
 def serve(config: TransferConfig, num_tokens: int, peer: Connection) -> None:
-    (memory, blocks), transport = make_memory(num_tokens), Transport(config, HOST)
+    (memory, blocks), transport = make_memory(num_tokens), MooncakeTransport(config, HOST)
     for address, num_bytes in memory.allocations().items():
         transport.register(address, num_bytes)
     offer = Offer(key=KEY, num_tokens=num_tokens, end_row=num_tokens)
@@ -68,15 +68,15 @@ def serve(config: TransferConfig, num_tokens: int, peer: Connection) -> None:
 
 def measure(config: TransferConfig, offer: Offer, repeats: int) -> dict[str, object]:
     (memory, blocks), tokens = make_memory(offer.num_tokens), range(offer.num_tokens)
-    lanes = Lanes(config, HOST, DEVICE, config.read_bytes)
+    lanes = StagedReadPool(config, HOST, DEVICE, config.read_bytes)
     whole = plan_reads(LAYOUT, offer, 0, 1, 0, 1 << 40)
     pieces = [piece for read in whole for piece in read.pieces]
     num_bytes = sum(length for _, length in pieces)
-    raw = Transport(config, HOST, may_sleep=False)
+    raw = MooncakeTransport(config, HOST, may_sleep=False)
     target = torch.zeros(num_bytes, dtype=torch.uint8, device=DEVICE)
     raw.register(target.data_ptr(), num_bytes)
 
-    def pull(kind: type[Pull]) -> None:
+    def pull(kind: type[PeerPull]) -> None:
         job = PullJob("", KEY, offer.num_tokens, blocks, (), range(0))
         running = kind(job, memory, lanes, "", config.read_bytes)
         running.add_offer(offer)
@@ -85,7 +85,7 @@ def measure(config: TransferConfig, offer: Offer, repeats: int) -> dict[str, obj
 
     actions: dict[str, Callable[[], object]] = {
         "raw": lambda: raw.read(offer.shards[0].endpoint, target.data_ptr(), pieces),
-        "pull": lambda: pull(Pull),
+        "pull": lambda: pull(PeerPull),
         "unchecked_pull": lambda: pull(UncheckedPull),
         "sender_checksums": lambda: memory.seal("", blocks, tokens, KEY),
     }

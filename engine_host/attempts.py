@@ -6,17 +6,17 @@ from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import PullResult
 from cluster_api.tokens import is_bare
 from engine_host import metrics
-from engine_host.engine import Engine
-from engine_host.requests import Prepared
 from engine_host.session import RouterSession
 from engine_host.traces import AttemptTrace
-from kv_transfer.turn import Turn
+from engine_host.vllm_adapter.engine import VllmEngine
+from engine_host.vllm_adapter.requests import PreparedRequest
+from kv_transfer.scheduler.request_state import RequestSnapshotState
 
 
 @dataclass
-class _Attempt:
+class _EngineAttempt:
     session: RouterSession
-    turn: Turn
+    turn: RequestSnapshotState
     is_prefill: bool
     trace: AttemptTrace
     has_answered: bool = False
@@ -24,20 +24,20 @@ class _Attempt:
     """Once suspended: the length, prompt included, at which it would really have ended."""
 
 
-class Attempts:
+class EngineAttempts:
     """For the engine's thread only."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: VllmEngine) -> None:
         self._engine, self._scheduler = engine, engine.scheduler
-        self._attempts: dict[str, _Attempt] = {}
+        self._attempts: dict[str, _EngineAttempt] = {}
 
     def of_session(self, session: RouterSession) -> list[str]:
         return [i for i, attempt in self._attempts.items() if attempt.session is session]
 
-    def submit(self, session: RouterSession, prepared: Prepared) -> None:
+    def submit(self, session: RouterSession, prepared: PreparedRequest) -> None:
         request, turn = prepared.request, prepared.turn
         is_prefill, trace = bool(turn.export_lease_id), AttemptTrace(prepared.origin, turn)
-        self._attempts[request.request_id] = _Attempt(session, turn, is_prefill, trace)
+        self._attempts[request.request_id] = _EngineAttempt(session, turn, is_prefill, trace)
         if is_prefill:
             session.lease_ids.add(turn.export_lease_id)
             if self._scheduler.export(turn.export_lease_id, prepared.prefix_key):

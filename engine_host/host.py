@@ -10,17 +10,17 @@ from cluster_api.config import Config
 from cluster_api.proto.generation_pb2 import Output
 from cluster_api.proto.worker_pb2 import Command, Hello, Submit
 from engine_host import metrics
-from engine_host.attempts import Attempts
+from engine_host.attempts import EngineAttempts
 from engine_host.drain import Drain
-from engine_host.engine import Engine
-from engine_host.outputs import to_output
 from engine_host.prober import Prober
 from engine_host.probes import canary_probe, measure_canary, to_canary, warm_up_rounds
 from engine_host.reporter import HEARTBEAT_SECONDS, Reporter
-from engine_host.requests import RequestBuilder
 from engine_host.session import RouterSession
+from engine_host.vllm_adapter.engine import VllmEngine
+from engine_host.vllm_adapter.outputs import to_output
+from engine_host.vllm_adapter.requests import RequestBuilder
 from engine_host.watchdog import Watchdog
-from kv_transfer.rank import Rank
+from kv_transfer.worker.connector_worker import SnapshotConnectorWorker
 
 logger = logging.getLogger(__name__)
 
@@ -29,17 +29,17 @@ _POLL_SECONDS = 0.02
 _RANK_POLL_SECONDS = 0.002
 
 
-class Host:
+class EngineHost:
     """Only `call`, `stop` and `is_draining` are for other threads."""
 
     def __init__(
-        self, config: Config, engine: Engine, hello: Hello, builder: RequestBuilder
+        self, config: Config, engine: VllmEngine, hello: Hello, builder: RequestBuilder
     ) -> None:
         self._config, self._hello = config, hello
         self._engine, self._scheduler = engine, engine.scheduler
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._sessions: list[RouterSession] = []
-        self.attempts = Attempts(engine)
+        self.attempts = EngineAttempts(engine)
         self._prober = Prober(engine, self.attempts, builder)
         self._reporter = Reporter(engine, hello, self._sessions, self._prober)
         self._watchdog = Watchdog(config.health.hang_seconds, self._reporter.say_busy)
@@ -47,9 +47,9 @@ class Host:
         self._is_stopping = False
         self._num_idle_steps = 0
         self._scheduler.pool.writer = hello.worker_id
-        Rank.on_progress = lambda: self.call(lambda: None)
+        SnapshotConnectorWorker.on_progress = lambda: self.call(lambda: None)
         if engine.group:
-            engine.group.listen(Rank.on_progress)
+            engine.group.listen(SnapshotConnectorWorker.on_progress)
 
     def call(self, action: Callable[[], None]) -> None:
         """Run `action` on the engine's thread, between two steps."""

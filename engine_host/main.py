@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from cluster_api.telemetry import serve_metrics
-from engine_host.engine import Engine, build_vllm_config
-from engine_host.host import Host
+from engine_host.host import EngineHost
 from engine_host.profile import RoleProfile
-from engine_host.requests import RequestBuilder
 from engine_host.server import start_server
 from engine_host.status import describe
 from engine_host.step_policy import StepPolicy
-from engine_host.vllm_metrics import VllmMetrics
+from engine_host.vllm_adapter.engine import VllmEngine, build_vllm_config
+from engine_host.vllm_adapter.metrics import VllmMetrics
+from engine_host.vllm_adapter.requests import RequestBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def run_worker(
     os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
     metrics_url = serve_metrics(config, config.worker.metrics_port)
     try:
-        engine = Engine(build_vllm_config(config, profile, flags), policy)
+        engine = VllmEngine(build_vllm_config(config, profile, flags), policy)
     except (ValueError, MemoryError) as error:
         logger.debug("the engine did not start", exc_info=True)
         cause = getattr(error, "cause", error)  # Ray's own message is a whole traceback
@@ -40,7 +40,7 @@ def run_worker(
         if config.telemetry.vllm_metrics:
             VllmMetrics(engine.vllm_config, engine.scheduler)
         builder = RequestBuilder(config, engine)
-        host, started = Host(config, engine, hello, builder), time.monotonic()
+        host, started = EngineHost(config, engine, hello, builder), time.monotonic()
         host.warm_up()
         logger.info("warmed up in %.1f s", time.monotonic() - started)
         signal.signal(signal.SIGINT, lambda *_: host.stop())

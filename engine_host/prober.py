@@ -8,12 +8,12 @@ from vllm.v1.request import RequestStatus
 
 from cluster_api.proto.generation_pb2 import Output
 from cluster_api.proto.worker_pb2 import Load, Submit
-from engine_host.attempts import Attempts
-from engine_host.engine import Engine
+from engine_host.attempts import EngineAttempts
 from engine_host.probes import PROBE_PREFIX
-from engine_host.requests import RequestBuilder
 from engine_host.session import RouterSession
-from kv_transfer.retention import Reason
+from engine_host.vllm_adapter.engine import VllmEngine
+from engine_host.vllm_adapter.requests import RequestBuilder
+from kv_transfer.scheduler.retention import Reason
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,9 @@ logger = logging.getLogger(__name__)
 class Prober:
     """Runs one round at a time, on the engine's thread."""
 
-    def __init__(self, engine: Engine, attempts: Attempts, builder: RequestBuilder) -> None:
+    def __init__(
+        self, engine: VllmEngine, attempts: EngineAttempts, builder: RequestBuilder
+    ) -> None:
         self._scheduler, self._attempts, self._builder = engine.scheduler, attempts, builder
         self._session = RouterSession(lambda report: None)
         # Data-parallel ranks share their experts' batches, and each sees only its own requests.

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 
 from cluster_api.proto.worker_pb2 import Hello, Load
 from engine_host import metrics
-from engine_host.engine import Engine
 from engine_host.prober import Prober
 from engine_host.session import RouterSession
 from engine_host.status import measure_load
 from engine_host.steps import StepMeter
+from engine_host.vllm_adapter.engine import VllmEngine
 
 HEARTBEAT_SECONDS = 0.25
 
 
 class Reporter:
     def __init__(
-        self, engine: Engine, hello: Hello, sessions: Sequence[RouterSession], prober: Prober
+        self, engine: VllmEngine, hello: Hello, sessions: Sequence[RouterSession], prober: Prober
     ) -> None:
         """`hello` and `sessions` are the host's own, and change under it."""
         self._engine, self._scheduler = engine, engine.scheduler

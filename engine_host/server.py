@@ -18,9 +18,9 @@ from cluster_api.outbox import Outbox
 from cluster_api.proto.generation_pb2 import Error
 from cluster_api.proto.worker_pb2 import Commands, Report
 from cluster_api.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
-from engine_host.host import Host
-from engine_host.requests import RequestBuilder
+from engine_host.host import EngineHost
 from engine_host.session import RouterSession
+from engine_host.vllm_adapter.requests import RequestBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _HEALTH_SECONDS = 0.5
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, host: Host, builder: RequestBuilder) -> None:
+    def __init__(self, host: EngineHost, builder: RequestBuilder) -> None:
         self._host, self._builder = host, builder
         # One thread, so that commands keep their order while a grammar is being checked.
         self._intake = ThreadPoolExecutor(1, "baton-intake")
@@ -79,7 +79,7 @@ class WorkerService(WorkerServicer):
                 self._host.call(partial(self._host.attempts.submit, session, prepared))
 
 
-def start_server(config: Config, host: Host, builder: RequestBuilder) -> Callable[[], object]:
+def start_server(config: Config, host: EngineHost, builder: RequestBuilder) -> Callable[[], object]:
     """Returns, once the port is open, a way to hang up. The thread ends with the process."""
     started: Future[asyncio.AbstractEventLoop] = Future()
     service = WorkerService(host, builder)

@@ -8,10 +8,10 @@ import torch
 
 from cluster_api.config import Config
 from cluster_api.proto.worker_pb2 import Hello, Load
-from engine_host.engine import Engine
+from engine_host.vllm_adapter.engine import VllmEngine
 
 
-def describe(config: Config, engine: Engine, role: str, metrics_url: str) -> Hello:
+def describe(config: Config, engine: VllmEngine, role: str, metrics_url: str) -> Hello:
     vllm_config, handshake = engine.vllm_config, engine.scheduler.connector.handshake
     worker_id = f"{config.worker.name or role}-{secrets.token_hex(4)}"
     return Hello(
@@ -34,7 +34,7 @@ def describe(config: Config, engine: Engine, role: str, metrics_url: str) -> Hel
     )
 
 
-def measure_load(engine: Engine) -> Load:
+def measure_load(engine: VllmEngine) -> Load:
     scheduler = engine.scheduler
     tables, block_bytes = scheduler.tables, _block_bytes(scheduler.kv_cache_config)
     num_running, num_waiting = scheduler.get_request_counts()

@@ -8,13 +8,13 @@ from cluster_api.logs import log_request
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import PullResult
 from cluster_api.tracing import Span
-from kv_transfer.turn import Turn
+from kv_transfer.scheduler.request_state import RequestSnapshotState
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Origin:
+class AttemptArrival:
     """Of an attempt: the request that it serves, and when this worker got it."""
 
     request_id: str
@@ -22,14 +22,14 @@ class Origin:
     received_at: float
 
     @classmethod
-    def of(cls, request: pb.GenerateRequest) -> "Origin":
+    def of(cls, request: pb.GenerateRequest) -> "AttemptArrival":
         return cls(request.request_id, request.traceparent, time.time())
 
 
 class AttemptTrace:
     """Says nothing of the worker's own probes."""
 
-    def __init__(self, origin: Origin, turn: Turn) -> None:
+    def __init__(self, origin: AttemptArrival, turn: RequestSnapshotState) -> None:
         self._origin, self._turn = origin, turn
         self._kind = "prefill" if turn.export_lease_id else "decode"
         self._span = Span(self._kind, origin.traceparent, started_at=origin.received_at)

@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client import Counter
 
 from cluster_api.keys import PrefixKeys
-from kv_transfer.cache import SnapshotCache
+from kv_transfer.scheduler.cache import SnapshotCache
 
 REPLAYS = Counter("baton_worker_replays", "Answers due to be computed again", ["outcome"])
 
@@ -15,7 +15,7 @@ _MAX_WAITING = 64
 
 
 @dataclass(frozen=True)
-class Replay:
+class AnswerReplay:
     keys: PrefixKeys
     num_prompt_tokens: int
     num_tokens: int
@@ -29,25 +29,25 @@ class Replay:
         return length < len(keys) and keys.at(length) == self.keys.at(length)
 
 
-class Replays:
+class ReplayQueue:
     """One runs at a time, the oldest answer first."""
 
     def __init__(self, cache: SnapshotCache) -> None:
         self._cache = cache
-        self._waiting: list[Replay] = []
-        self.running: Replay | None = None
+        self._waiting: list[AnswerReplay] = []
+        self.running: AnswerReplay | None = None
 
     @property
     def is_due(self) -> bool:
         return bool(self._waiting) and self.running is None
 
-    def add(self, replay: Replay) -> None:
+    def add(self, replay: AnswerReplay) -> None:
         self._waiting.append(replay)
         if len(self._waiting) > _MAX_WAITING:
             del self._waiting[0]
             REPLAYS.labels("dropped").inc()
 
-    def start(self) -> Replay | None:
+    def start(self) -> AnswerReplay | None:
         """Only an answer is computed again, never a prompt whose state has gone."""
         while self.is_due:
             replay = self._waiting.pop(0)

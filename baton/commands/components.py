@@ -98,7 +98,7 @@ def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:
             run_ranks([profile.role, *shared], config, topology, flags or ())
         elif topology.is_follower:
             with permanent_objects():
-                from engine_host.follower import run_follower
+                from engine_host.vllm_adapter.follower import run_follower
 
             run_follower(config, profile, [*model_flags, *own])
         else:

@@ -17,7 +17,7 @@ _VLLM_PROCESS_BYTES = 1 << 30
 _CPU_CACHE_BYTES = 1 << 29  # of the default gigabyte, which is touched only as it fills
 _MOONCAKE_PROBE = """
 from cluster_api.errors import UserError
-from kv_transfer.native import import_mooncake
+from kv_transfer.mooncake.native import import_mooncake
 try:
     import_mooncake("engine")
 except UserError as error:

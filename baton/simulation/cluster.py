@@ -19,7 +19,7 @@ from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import PullResult
 from decode_worker.policy import StreamFirstPolicy
 from engine_host.step_policy import StepPolicy
-from kv_transfer.retention import Reason, plan_cuts, plan_rungs
+from kv_transfer.scheduler.retention import Reason, plan_cuts, plan_rungs
 from router.dispatch import Dispatcher, Ticket
 from router.fleet import Fleet
 from router.plans import Plan

@@ -24,7 +24,7 @@ from benchmarks.compare.systems import (
     take_port,
 )
 from cluster_api.errors import UserError
-from kv_transfer.native import PRIVATE_LIBRARIES, tcp_environment
+from kv_transfer.mooncake.native import PRIVATE_LIBRARIES, tcp_environment
 
 _STORE_BYTES = "vllm:mooncake_store_operation_bytes_total"
 _HANDED_OFF: Counter = "vllm:mooncake_bytes_transferred_sum", {}

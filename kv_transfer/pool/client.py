@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from cluster_api.config import Config
-from kv_transfer.pool.objects import Outcome
+from kv_transfer.pool.objects import StoreOutcome
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _PAUSE_SECONDS = 0.5
 
 
 class PoolError(Exception):
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: StoreOutcome) -> None:
         super().__init__(outcome.value)
         self.outcome = outcome
 
@@ -57,7 +57,7 @@ class StoreClient:
                         return connection.recv()
                 logger.warning("the pool failed to %s; doing without until it answers", method)
                 self._drop_helper()
-        raise PoolError(Outcome.UNAVAILABLE)
+        raise PoolError(StoreOutcome.UNAVAILABLE)
 
     def close(self) -> None:
         with self._lock:

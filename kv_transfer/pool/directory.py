@@ -12,28 +12,28 @@ from cluster_api.channels import join_address
 from cluster_api.config.pool import PoolConfig
 from cluster_api.proto.worker_pb2 import SnapshotInfo
 from kv_transfer.pool.mooncake import split_address
-from kv_transfer.pool.names import Link, Names
+from kv_transfer.pool.names import ChainLink, ObjectNames
 
-Listing = tuple[float, list[Link] | None]
+Listing = tuple[float, list[ChainLink] | None]
 """When it began, and the whole entries; None if the store did not answer."""
 
 # Another worker that lost sight of the pool has told the routers that it is empty.
 _REPEAT_SECONDS = 60.0
 
 
-class Directory:
+class PoolDirectory:
     """Only `listings` is for other threads."""
 
     def __init__(self) -> None:
-        self.entries: dict[bytes, Link] = {}
+        self.entries: dict[bytes, ChainLink] = {}
         self.is_up = False
         self.listings: queue.SimpleQueue[Listing] = queue.SimpleQueue()
-        self._changes: dict[bytes, Link | None] = {}
+        self._changes: dict[bytes, ChainLink | None] = {}
         self._known_at: dict[bytes, float] = {}
         """What this worker saw for itself, which an older listing must not undo."""
         self._repeated_at = 0.0
 
-    def add(self, entry: Link, now: float) -> None:
+    def add(self, entry: ChainLink, now: float) -> None:
         self.entries[entry.key] = self._changes[entry.key] = entry
         self._known_at[entry.key] = now
 
@@ -52,7 +52,7 @@ class Directory:
     def infos(self) -> list[SnapshotInfo]:
         return [_info(entry) for entry in self.entries.values()]
 
-    def _apply(self, started: float, listed: list[Link] | None) -> None:
+    def _apply(self, started: float, listed: list[ChainLink] | None) -> None:
         self.is_up = listed is not None
         self._known_at = {key: at for key, at in self._known_at.items() if at >= started}
         entries = {link.key: link for link in listed or () if link.key not in self._known_at}
@@ -69,7 +69,9 @@ def listing_url(master: str) -> str:
     return f"http://{join_address(host, port + 1)}/get_all_keys"
 
 
-def follow_pool(config: PoolConfig, names: Names, listings: queue.SimpleQueue[Listing]) -> None:
+def follow_pool(
+    config: PoolConfig, names: ObjectNames, listings: queue.SimpleQueue[Listing]
+) -> None:
     """Feed `listings` for as long as this process lives."""
     assert config.address is not None
     arguments = listing_url(config.address), json.dumps(asdict(names)), str(config.list_seconds)
@@ -87,9 +89,9 @@ def follow_pool(config: PoolConfig, names: Names, listings: queue.SimpleQueue[Li
     threading.Thread(target=follow, name="baton-pool-listing", daemon=True).start()
 
 
-def _link(num_tokens: int, key: str, parent: str) -> Link:
-    return Link(num_tokens, bytes.fromhex(key), bytes.fromhex(parent))
+def _link(num_tokens: int, key: str, parent: str) -> ChainLink:
+    return ChainLink(num_tokens, bytes.fromhex(key), bytes.fromhex(parent))
 
 
-def _info(entry: Link) -> SnapshotInfo:
+def _info(entry: ChainLink) -> SnapshotInfo:
     return SnapshotInfo(key=entry.key, anchor=entry.parent, num_tokens=entry.num_tokens)

@@ -10,18 +10,18 @@ from multiprocessing.connection import Connection
 from cluster_api.errors import UserError
 from cluster_api.exits import end_with_parent
 from kv_transfer.pool.mooncake import connect, is_listening
-from kv_transfer.pool.objects import Objects, StoreError
+from kv_transfer.pool.objects import StoreError, StoreObjects
 
 _RETRY_SECONDS = 0.2
 
 
 def serve(parent: Connection, buffer_descriptor: int) -> None:
-    """Each message names a method of `Objects` and its arguments."""
+    """Each message names a method of `StoreObjects` and its arguments."""
     master, *link = parent.recv()
     while not is_listening(master):
         if parent.poll(_RETRY_SECONDS):
             return
-    objects = Objects(connect(master, *link), mmap.mmap(buffer_descriptor, 0))
+    objects = StoreObjects(connect(master, *link), mmap.mmap(buffer_descriptor, 0))
     parent.send(None)
     while True:
         method, arguments = parent.recv()

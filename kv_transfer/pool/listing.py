@@ -13,7 +13,7 @@ import urllib.request
 from http.client import HTTPException
 
 from cluster_api.exits import end_with_parent
-from kv_transfer.pool.names import Names
+from kv_transfer.pool.names import ObjectNames
 
 _RETRY_SECONDS = 0.5
 _TIMEOUT_SECONDS = 10.0
@@ -26,7 +26,7 @@ def list_names(url: str, timeout_seconds: float = _TIMEOUT_SECONDS) -> list[str]
         return list(response.read().decode(errors="replace").splitlines())
 
 
-def _list_forever(url: str, names: Names, period_seconds: float) -> None:
+def _list_forever(url: str, names: ObjectNames, period_seconds: float) -> None:
     while True:
         started, cpu_started = time.monotonic(), time.process_time()
         try:
@@ -43,4 +43,4 @@ if __name__ == "__main__":
     end_with_parent()
     for number in (signal.SIGINT, signal.SIGPIPE):
         signal.signal(number, signal.SIG_DFL)
-    _list_forever(sys.argv[1], Names(**json.loads(sys.argv[2])), float(sys.argv[3]))
+    _list_forever(sys.argv[1], ObjectNames(**json.loads(sys.argv[2])), float(sys.argv[3]))

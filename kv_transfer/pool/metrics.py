@@ -4,7 +4,7 @@ import math
 
 from prometheus_client import Counter, Gauge
 
-from kv_transfer.pool.directory import Directory
+from kv_transfer.pool.directory import PoolDirectory
 
 WRITES = Counter("baton_worker_pool_writes", "Snapshots due to be written", ["outcome"])
 READS = Counter("baton_worker_pool_reads", "Pulls from the pool", ["outcome"])
@@ -14,7 +14,7 @@ UP = Gauge("baton_worker_pool_up", "1 if the store answered the last listing; Na
 UP.set(math.nan)
 
 
-def watch(directory: Directory) -> None:
+def watch(directory: PoolDirectory) -> None:
     ENTRIES.set_function(lambda: len(directory.entries))
     UP.set_function(lambda: directory.is_up)
     # A series that first appears at 1 shows no increase.

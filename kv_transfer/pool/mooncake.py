@@ -5,8 +5,8 @@ import socket
 from typing import Any
 
 from cluster_api.errors import UserError
-from kv_transfer.loopback import confine_listeners
-from kv_transfer.native import import_mooncake
+from kv_transfer.mooncake.loopback import confine_listeners
+from kv_transfer.mooncake.native import import_mooncake
 
 _SCRATCH_BYTES = 1 << 20
 

@@ -16,7 +16,7 @@ MARKER = "entry"
 """The part, with no bytes of its own, that says where a snapshot ends."""
 
 
-class Link(NamedTuple):
+class ChainLink(NamedTuple):
     """The first `num_tokens` tokens. `parent` is the key of the whole chunks before its own."""
 
     num_tokens: int
@@ -29,7 +29,7 @@ def part_name(is_state: bool, num_heads: int, head: int) -> str:
 
 
 @dataclass(frozen=True)
-class Names:
+class ObjectNames:
     fingerprint: str
     row_parts: Sequence[str]
     state_parts: Sequence[str]
@@ -39,22 +39,22 @@ class Names:
     def prefix(self) -> str:
         return f"baton/{POOL_FORMAT}/{self.fingerprint}/"
 
-    def of(self, part: str, link: Link) -> str:
+    def of(self, part: str, link: ChainLink) -> str:
         return f"{self.prefix}{part}/{link.num_tokens}/{link.key.hex()}/{link.parent.hex()}"
 
-    def row_links(self, end: Link, chain: Sequence[bytes]) -> list[Link]:
+    def row_links(self, end: ChainLink, chain: Sequence[bytes]) -> list[ChainLink]:
         """`end` is the snapshot's own link, whose parent is its anchor."""
         size = self.chunk_tokens
-        links = [Link(i * size, chain[i], chain[i - 1]) for i in range(1, len(chain))]
+        links = [ChainLink(i * size, chain[i], chain[i - 1]) for i in range(1, len(chain))]
         return [*links, end] if end.num_tokens % size else links
 
-    def of_entry(self, end: Link, chain: Sequence[bytes]) -> list[str]:
+    def of_entry(self, end: ChainLink, chain: Sequence[bytes]) -> list[str]:
         rows = [self.of(p, link) for link in self.row_links(end, chain) for p in self.row_parts]
         return [*(self.of(part, end) for part in (MARKER, *self.state_parts)), *rows]
 
-    def whole_entries(self, listed: Iterable[str]) -> list[Link]:
+    def whole_entries(self, listed: Iterable[str]) -> list[ChainLink]:
         """Those whose state and rows are all among the `listed` names."""
-        parts: dict[Link, set[str]] = {}
+        parts: dict[ChainLink, set[str]] = {}
         for part, link in self._parse(listed):
             parts.setdefault(link, set()).add(part)
         with_rows, needed = set[bytes](), {MARKER, *self.state_parts}
@@ -64,13 +64,13 @@ class Names:
                 with_rows.add(link.key)
         return [link for link, found in parts.items() if link.key in with_rows and found >= needed]
 
-    def _parse(self, listed: Iterable[str]) -> Iterator[tuple[str, Link]]:
+    def _parse(self, listed: Iterable[str]) -> Iterator[tuple[str, ChainLink]]:
         prefix = self.prefix
         for name in listed:
             if name.startswith(prefix):
                 try:
                     part, num_tokens, key, parent = name.removeprefix(prefix).split("/")
-                    link = Link(int(num_tokens), bytes.fromhex(key), bytes.fromhex(parent))
+                    link = ChainLink(int(num_tokens), bytes.fromhex(key), bytes.fromhex(parent))
                 except ValueError:
                     continue
                 if 0 < link.num_tokens < 1 << 32:

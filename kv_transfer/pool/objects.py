@@ -14,7 +14,7 @@ from typing import Any
 
 from xxhash import xxh3_128
 
-from kv_transfer.native import import_mooncake
+from kv_transfer.mooncake.native import import_mooncake
 
 TRAILER_BYTES = 64
 _ORIGIN = struct.Struct("<16sd24x")
@@ -25,7 +25,7 @@ _NO_SPACE, _TOO_LARGE, _NOT_READY, _NOT_FOUND, _LEASE_EXPIRED = -200, -600, -703
 _OVERTAKEN = -601
 
 
-class Outcome(Enum):
+class StoreOutcome(Enum):
     DONE = "done"
     FULL = "full"
     MISSING = "missing"
@@ -38,7 +38,7 @@ class StoreError(Exception):
     """The store failed, and bytes may still arrive in the buffer."""
 
 
-class Objects:
+class StoreObjects:
     """Objects of one size lie back to back in `buffer`, each followed by room for its trailer."""
 
     def __init__(self, store: Any, buffer: mmap.mmap) -> None:
@@ -51,15 +51,15 @@ class Objects:
         """Also marks them as just used, so that the store evicts them last."""
         return [status == 1 for status in _checked(self._store.batch_is_exist(names))]
 
-    def put(self, names: Sequence[str], offset: int, size: int, writer: str) -> Outcome:
+    def put(self, names: Sequence[str], offset: int, size: int, writer: str) -> StoreOutcome:
         origin = _ORIGIN.pack(_writer_tag(writer), time.time())
         for name, slot in zip(names, self._slots(names, offset, size), strict=True):
             slot[size : size + _ORIGIN.size] = origin
             slot[size + _ORIGIN.size :] = _digest(name, slot[: size + _ORIGIN.size])
         statuses = self._store.batch_put_from(names, *self._extents(names, offset, size))
-        return Outcome.FULL if any(_checked(statuses, _NO_SPACE)) else Outcome.DONE
+        return StoreOutcome.FULL if any(_checked(statuses, _NO_SPACE)) else StoreOutcome.DONE
 
-    def get(self, names: Sequence[str], offset: int, size: int) -> Outcome:
+    def get(self, names: Sequence[str], offset: int, size: int) -> StoreOutcome:
         lengths = self._store.batch_get_into(names, *self._extents(names, offset, size))
         absent = (_NOT_READY, _NOT_FOUND, _LEASE_EXPIRED)
         _checked(lengths, _TOO_LARGE, *absent)
@@ -67,14 +67,14 @@ class Objects:
         slots = self._slots(names, offset, size)
         for name, slot, length in zip(names, slots, lengths, strict=True):
             if length in absent:
-                return Outcome.MISSING
+                return StoreOutcome.MISSING
             sealed, digest = slot[: size + _ORIGIN.size], slot[size + _ORIGIN.size :]
             if length != len(slot) or digest != _digest(name, sealed):
-                return Outcome.REJECTED
+                return StoreOutcome.REJECTED
             tag, written_at = _ORIGIN.unpack(sealed[size:])
             earliest[tag] = min(written_at, earliest.get(tag, written_at))
         is_trusted = all(at > self._distrusted_until(tag) for tag, at in earliest.items())
-        return Outcome.DONE if is_trusted else Outcome.REJECTED
+        return StoreOutcome.DONE if is_trusted else StoreOutcome.REJECTED
 
     def remove(self, names: Sequence[str]) -> None:
         self._store.batch_remove(names, True)

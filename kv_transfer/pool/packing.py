@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from cluster_api.keys import CHUNK_TOKENS
-from kv_transfer.memory import Blocks, CacheMemory
-from kv_transfer.pool.names import Link, Names, part_name
+from kv_transfer.pool.names import ChainLink, ObjectNames, part_name
 from kv_transfer.pool.objects import TRAILER_BYTES
 from kv_transfer.pool.parts import families
+from kv_transfer.worker.memory import Blocks, CacheMemory
 
 _WORD = 8  # indexing by words is many times faster than by bytes
 
@@ -74,13 +74,15 @@ Window = StateWindow | RowWindow
 class Packing:
     """Windows hold [object, word]. A writer skips heads of which an earlier rank has a replica."""
 
-    def __init__(self, memory: CacheMemory, names: Names, window_bytes: int) -> None:
+    def __init__(self, memory: CacheMemory, names: ObjectNames, window_bytes: int) -> None:
         self._memory, self._names = memory, names
         self._families = families(memory.layout)
         largest = max(f.head_bytes * (1 if f.is_state else CHUNK_TOKENS) for f in self._families)
         self.window_bytes = max(window_bytes - window_bytes % _WORD, largest + TRAILER_BYTES)
 
-    def state_windows(self, end: Link, blocks: Blocks, is_write: bool) -> Iterator[StateWindow]:
+    def state_windows(
+        self, end: ChainLink, blocks: Blocks, is_write: bool
+    ) -> Iterator[StateWindow]:
         memory = self._memory
         for family in (family for family in self._families if family.is_state):
             heads = self._heads(family.regions[0], is_write)
@@ -96,7 +98,7 @@ class Packing:
                 yield StateWindow(names, family.head_bytes, views, own)
 
     def row_windows(
-        self, links: Sequence[Link], blocks: Blocks, is_write: bool
+        self, links: Sequence[ChainLink], blocks: Blocks, is_write: bool
     ) -> Iterator[RowWindow]:
         memory = self._memory
         whole = [link for link in links if link.num_tokens % CHUNK_TOKENS == 0]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cluster_api.keys import CHUNK_TOKENS
 from kv_transfer.layout import Layout
-from kv_transfer.pool.names import Names, part_name
+from kv_transfer.pool.names import ObjectNames, part_name
 
 
 class Family(NamedTuple):
@@ -26,7 +26,7 @@ def families(layout: Layout) -> list[Family]:
     ]
 
 
-def names_for(layout: Layout, fingerprint: str) -> Names:
+def names_for(layout: Layout, fingerprint: str) -> ObjectNames:
     def parts(is_state: bool) -> list[str]:
         return [
             part_name(is_state, family.num_heads, head)
@@ -35,4 +35,4 @@ def names_for(layout: Layout, fingerprint: str) -> Names:
             for head in range(family.num_heads)
         ]
 
-    return Names(fingerprint, parts(False), parts(True), CHUNK_TOKENS)
+    return ObjectNames(fingerprint, parts(False), parts(True), CHUNK_TOKENS)

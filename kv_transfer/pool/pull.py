@@ -4,9 +4,9 @@ import logging
 import time
 
 from cluster_api.proto.snapshot_pb2 import Offer
-from kv_transfer.jobs import PullJob, PullReport
+from kv_transfer.messages import PullJob, PullReport
 from kv_transfer.pool.client import PoolError
-from kv_transfer.pool.rank import RankPool
+from kv_transfer.pool.worker import PoolWorker
 
 logger = logging.getLogger(__name__)
 
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 class PoolPull:
     """To its caller, the same as a pull from a peer."""
 
-    def __init__(self, job: PullJob, pool: RankPool) -> None:
+    def __init__(self, job: PullJob, pool: PoolWorker) -> None:
         self._job, self._pool, self._is_withdrawn = job, pool, False
 
     def add_offer(self, offer: Offer) -> None:

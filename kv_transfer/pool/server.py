@@ -12,7 +12,7 @@ from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from cluster_api.exits import end_with_parent
-from kv_transfer.native import PRIVATE_LIBRARIES, import_mooncake
+from kv_transfer.mooncake.native import PRIVATE_LIBRARIES, import_mooncake
 from kv_transfer.pool.mooncake import connect, is_listening
 
 logger = logging.getLogger(__name__)

@@ -8,14 +8,14 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock, KVCacheBlockCopy
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
-from kv_transfer.cache import SnapshotCache
-from kv_transfer.jobs import BlockIds
+from kv_transfer.messages import BlockIds
+from kv_transfer.scheduler.cache import SnapshotCache
 
 # A state moves to a new block with each chunk, and two steps can be in flight.
 _PEAK_STATES = 3
 
 
-class FreeBlocks:
+class FreeBlockQueue:
     """Stands in for vLLM's free queue: empty blocks go first, then the cache picks a victim."""
 
     def __init__(self, blocks: list[KVCacheBlock], half_life: float) -> None:
@@ -49,7 +49,7 @@ class FreeBlocks:
             self._empty[block_id] = self.parked.pop(block_id)
 
 
-class BlockTables:
+class VllmBlockTables:
     """Translates between a snapshot's block ids and vLLM's block tables."""
 
     def __init__(self, manager: KVCacheManager, half_life: float) -> None:
@@ -58,7 +58,7 @@ class BlockTables:
         self.block_sizes: list[int] = [group.block_size for group in self._groups]
         self.is_state = [isinstance(group, MambaManager) for group in self._groups]
         usable = [block for block in reversed(self.pool.blocks) if not block.is_null]
-        self.free = FreeBlocks(usable, half_life)
+        self.free = FreeBlockQueue(usable, half_life)
         self.pool.free_block_queue = self.free
         # vLLM's own prefix cache stays empty. Its setting stays on, for copy-on-write and for
         # state tables that are indexed by position.

@@ -19,34 +19,36 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.request import Request
 
 from cluster_api.config import Config
-from kv_transfer.cache import Snapshot
-from kv_transfer.exports import Exports
-from kv_transfer.imports import Imports
-from kv_transfer.jobs import RankAnswers, RankOrders
 from kv_transfer.layout import Layout, fingerprint
+from kv_transfer.messages import RankJobs, RankResults
 from kv_transfer.pool.directory import follow_pool
-from kv_transfer.pool.orders import PoolOrders
 from kv_transfer.pool.parts import names_for
-from kv_transfer.rank import Rank
+from kv_transfer.scheduler.cache import Snapshot
+from kv_transfer.scheduler.offers import OfferTracker
+from kv_transfer.scheduler.pool_jobs import PoolJobScheduler
+from kv_transfer.scheduler.pulls import PullTracker
 from kv_transfer.vllm_adapter.regions import cache_memory
 from kv_transfer.vllm_adapter.traits import engine_traits
+from kv_transfer.worker.connector_worker import SnapshotConnectorWorker
 
 
 @dataclass
-class Orders(KVConnectorMetadata):
-    orders: RankOrders
+class SnapshotConnectorMetadata(KVConnectorMetadata):
+    orders: RankJobs
 
 
 @dataclass
-class Answers(KVConnectorWorkerMetadata):
-    of_ranks: list[RankAnswers]
+class SnapshotConnectorWorkerMetadata(KVConnectorWorkerMetadata):
+    of_ranks: list[RankResults]
 
-    def aggregate(self, other: "Answers") -> "Answers":
-        return Answers(self.of_ranks + other.of_ranks)
+    def aggregate(
+        self, other: "SnapshotConnectorWorkerMetadata"
+    ) -> "SnapshotConnectorWorkerMetadata":
+        return SnapshotConnectorWorkerMetadata(self.of_ranks + other.of_ranks)
 
 
 @dataclass
-class Handshake(KVConnectorHandshakeMetadata):
+class SnapshotHandshakeMetadata(KVConnectorHandshakeMetadata):
     layout: Layout
     traits: dict[str, str]
 
@@ -56,10 +58,10 @@ def baton_config(vllm_config: VllmConfig) -> Config:
 
 
 class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
-    handshake: Handshake
-    imports: Imports
-    exports: Exports
-    pool: PoolOrders
+    handshake: SnapshotHandshakeMetadata
+    imports: PullTracker
+    exports: OfferTracker
+    pool: PoolJobScheduler
     can_pin: Callable[[Snapshot], bool]
 
     @classmethod
@@ -81,13 +83,13 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
         config = baton_config(self._vllm_config)
         memory = cache_memory(self._vllm_config, self._kv_cache_config, self._tensors)
         traits = engine_traits(self._vllm_config, config.worker.weights_id) | memory.layout.traits()
-        self.handshake = Handshake(memory.layout, traits)
-        self._rank = Rank(config, memory, fingerprint(traits))
+        self.handshake = SnapshotHandshakeMetadata(memory.layout, traits)
+        self._rank = SnapshotConnectorWorker(config, memory, fingerprint(traits))
 
-    def get_handshake_metadata(self) -> Handshake:
+    def get_handshake_metadata(self) -> SnapshotHandshakeMetadata:
         return self.handshake
 
-    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+    def bind_connector_metadata(self, connector_metadata: SnapshotConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._rank.start_pulls(connector_metadata.orders)
 
@@ -110,13 +112,13 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
             failed_recving={report.attempt_id for report in reports if report.error},
         )
 
-    def build_connector_worker_meta(self) -> Answers | None:
+    def build_connector_worker_meta(self) -> SnapshotConnectorWorkerMetadata | None:
         answers = self._rank.take_answers()
-        return Answers([answers]) if answers else None
+        return SnapshotConnectorWorkerMetadata([answers]) if answers else None
 
     # Beside the scheduler.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
+    def set_xfer_handshake_metadata(self, metadata: dict[int, SnapshotHandshakeMetadata]) -> None:
         self.handshake = metadata[0]
         self.exports.fingerprint = fingerprint(self.handshake.traits)
         if (config := baton_config(self._vllm_config).pool).is_used:
@@ -143,9 +145,11 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
         if num_external_tokens:
             self.imports.start(request.request_id)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+    def build_connector_meta(self, scheduler_output: Any) -> SnapshotConnectorMetadata:
         pool_jobs = self.pool.take_jobs(time.monotonic(), self.can_pin)
-        return Orders(RankOrders(self.exports.take_seals(), *self.imports.take_orders(), pool_jobs))
+        return SnapshotConnectorMetadata(
+            RankJobs(self.exports.take_seals(), *self.imports.take_orders(), pool_jobs)
+        )
 
     def update_connector_output(self, connector_output: Any) -> None:
         answers = connector_output.kv_connector_worker_meta

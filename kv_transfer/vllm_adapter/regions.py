@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, MLAAttentionSpec
 
 from cluster_api.errors import UserError
 from kv_transfer.layout import Layout, Region
-from kv_transfer.memory import CacheMemory
+from kv_transfer.worker.memory import CacheMemory
 
 
 def refuse_inexact_parallelism(vllm_config: VllmConfig) -> None:

@@ -3,12 +3,12 @@
 from vllm import SamplingParams
 from vllm.v1.request import Request
 
-from kv_transfer.replays import Replay
+from kv_transfer.replays import AnswerReplay
 
 _LOWEST_PRIORITY = 1 << 31
 
 
-def replay_request(replay: Replay) -> Request:
+def replay_request(replay: AnswerReplay) -> Request:
     """With the answer as prompt and one token to sample, it ends on an exact state."""
     answered = replay.request
     request = Request(

@@ -11,16 +11,16 @@ from vllm.v1.request import Request, RequestStatus
 from cluster_api.keys import floor_to_chunk, pack_tokens
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.snapshot_pb2 import Offer
-from kv_transfer.cache import Match, Snapshot
-from kv_transfer.exports import Exports
-from kv_transfer.imports import Imports
-from kv_transfer.jobs import BlockIds
-from kv_transfer.leases import Leases
-from kv_transfer.pool.orders import PoolOrders
-from kv_transfer.replays import Replay, Replays
-from kv_transfer.retention import Reason
-from kv_transfer.turn import Turn
-from kv_transfer.vllm_adapter.blocks import BlockTables
+from kv_transfer.messages import BlockIds
+from kv_transfer.replays import AnswerReplay, ReplayQueue
+from kv_transfer.scheduler.cache import Match, Snapshot
+from kv_transfer.scheduler.leases import Leases
+from kv_transfer.scheduler.offers import OfferTracker
+from kv_transfer.scheduler.pool_jobs import PoolJobScheduler
+from kv_transfer.scheduler.pulls import PullTracker
+from kv_transfer.scheduler.request_state import RequestSnapshotState
+from kv_transfer.scheduler.retention import Reason
+from kv_transfer.vllm_adapter.blocks import VllmBlockTables
 from kv_transfer.vllm_adapter.connector import baton_config
 from kv_transfer.vllm_adapter.replay_request import replay_request
 
@@ -35,24 +35,26 @@ class SnapshotScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         config = baton_config(self.vllm_config)
         num_ranks, self._retention = self.parallel_config.tensor_parallel_size, config.retention
-        self.tables = BlockTables(self.kv_cache_manager, config.retention.half_life)
+        self.tables = VllmBlockTables(self.kv_cache_manager, config.retention.half_life)
         self.cache = self.tables.free.cache
         leases = Leases(config.transfer.lease_seconds, self.tables.pin, self.tables.unpin)
-        self.exports = self.connector.exports = Exports(leases, self.tables.block_sizes, num_ranks)
-        self.pool = self.connector.pool = PoolOrders(
+        self.exports = self.connector.exports = OfferTracker(
+            leases, self.tables.block_sizes, num_ranks
+        )
+        self.pool = self.connector.pool = PoolJobScheduler(
             config.pool, self.cache, self.tables, num_ranks
         )
-        self.imports = self.connector.imports = Imports(
+        self.imports = self.connector.imports = PullTracker(
             self.tables, self.block_size, num_ranks, self.pool.on_read
         )
         self.connector.can_pin = self._can_pin
-        self.replays = Replays(self.cache)
+        self.replays = ReplayQueue(self.cache)
         self.is_speculating = self.num_spec_tokens > 0
-        self.turns: dict[str, Turn] = {}
+        self.turns: dict[str, RequestSnapshotState] = {}
         self._sealing_step: SchedulerOutput | None = None
         self.need_mamba_block_aligned_split = True  # so that every model's chunks end at cuts
 
-    def add_turn(self, request: Request, turn: Turn) -> None:
+    def add_turn(self, request: Request, turn: RequestSnapshotState) -> None:
         """Call before `add_request`."""
         if overtaken := self.replays.overtake(turn.keys):
             self.finish_requests(overtaken, RequestStatus.FINISHED_ABORTED)
@@ -91,7 +93,9 @@ class SnapshotScheduler(Scheduler):
     def start_replay(self) -> None:
         """Call before a step is planned."""
         if self.replays.is_due and self._has_time_to_spare() and (replay := self.replays.start()):
-            self.turns[replay.id] = Turn(replay.keys, {replay.num_tokens: Reason.ANSWER_END})
+            self.turns[replay.id] = RequestSnapshotState(
+                replay.keys, {replay.num_tokens: Reason.ANSWER_END}
+            )
             self.add_request(replay_request(replay))
 
     def foresee_start(self, request: Request) -> tuple[int, BlockIds, bool]:
@@ -226,13 +230,13 @@ class SnapshotScheduler(Scheduler):
             )
         elif request.status in _ANSWERED and self.is_speculating and not turn.is_probe:
             last = request.num_tokens - 1
-            self.replays.add(Replay(turn.keys, request.num_prompt_tokens, last, request))
+            self.replays.add(AnswerReplay(turn.keys, request.num_prompt_tokens, last, request))
         if self.is_replay(request):
             self.replays.end(request.num_computed_tokens)
         del self.turns[request.request_id]
         return super()._free_request(request, delay_free_blocks)
 
-    def _synced_turn(self, request: Request) -> Turn:
+    def _synced_turn(self, request: Request) -> RequestSnapshotState:
         turn = self.turns[request.request_id]
         if len(turn.keys) < request.num_tokens:
             turn.keys.extend(pack_tokens(request.all_token_ids[len(turn.keys) :]))
@@ -258,7 +262,7 @@ class SnapshotScheduler(Scheduler):
         """Left free by prompts and background work, so that they preempt no stream."""
         return len(self.running) and len(self.running) + len(self.tables.is_state)
 
-    def _note_start(self, request: Request, turn: Turn) -> None:
+    def _note_start(self, request: Request, turn: RequestSnapshotState) -> None:
         turn.has_started, turn.num_idle_lookups = True, 0
         turn.reuse.num_cached_tokens = start = request.num_computed_tokens
         if self.is_replay(request):
@@ -269,7 +273,7 @@ class SnapshotScheduler(Scheduler):
         turn.is_extending = resumed.reason == Reason.ANSWER_END if resumed else is_pulled
         self.cache.supersede(turn.keys, start - (start in turn.cuts))
 
-    def _ends_on_exact_state(self, request: Request, turn: Turn) -> bool:
+    def _ends_on_exact_state(self, request: Request, turn: RequestSnapshotState) -> bool:
         """Whether the request's blocks hold the state after `num_computed_tokens` known tokens.
 
         A step in flight is counted, and everything that reads the snapshot is queued behind it.
@@ -285,7 +289,9 @@ class SnapshotScheduler(Scheduler):
             and not is_speculating
         )
 
-    def _keep_state(self, request: Request, turn: Turn, output: SchedulerOutput) -> list[Any]:
+    def _keep_state(
+        self, request: Request, turn: RequestSnapshotState, output: SchedulerOutput
+    ) -> list[Any]:
         """Copy the state aside before this step moves it on. Returns the blocks now pinned."""
         start = request.num_computed_tokens
         if known := self.cache.get(turn.keys.at(start)):
@@ -298,12 +304,14 @@ class SnapshotScheduler(Scheduler):
             self._park(turn, start, blocks, turn.cuts[start])
         return pinned
 
-    def _park(self, turn: Turn, num_tokens: int, blocks: BlockIds, reason: Reason) -> None:
+    def _park(
+        self, turn: RequestSnapshotState, num_tokens: int, blocks: BlockIds, reason: Reason
+    ) -> None:
         snapshot = self.cache.park(turn.keys, num_tokens, blocks, reason)
         if not turn.is_probe:
             self.pool.on_parked(snapshot, time.monotonic(), turn.is_extending)
 
-    def _offer_progress(self, request: Request, turn: Turn, end: int) -> None:
+    def _offer_progress(self, request: Request, turn: RequestSnapshotState, end: int) -> None:
         """Offer what this step completes, so that the peer pulls while the rest is computed."""
         num_tokens = request.num_prompt_tokens
         end = min(end, num_tokens)  # speculation pads a one-token chunk

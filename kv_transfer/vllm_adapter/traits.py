@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from kv_transfer.weights_id import digest_weights
+from kv_transfer.worker.weights_id import digest_weights
 
 # Raise this when keys, checksums or offers change meaning, so that releases do not pair.
 SNAPSHOT_FORMAT = "1"

@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from kv_transfer.native import PRIVATE_LIBRARIES
+from kv_transfer.mooncake.native import PRIVATE_LIBRARIES
 from tests.support.cluster import HOST, START_SECONDS, free_port, wait_for
 from tests.support.programs import REPOSITORY, program
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import torch
 
 from cluster_api.proto.generation_pb2 import Reuse
-from engine_host.attempts import Attempts
-from engine_host.engine import Engine
-from engine_host.host import Host
+from engine_host.attempts import EngineAttempts
+from engine_host.host import EngineHost
+from engine_host.vllm_adapter.engine import VllmEngine
 from k3_cpu.model.causal_lm import K3ForCausalLM
-from kv_transfer.pool.orders import PoolOrders
-from kv_transfer.pull import Pull
-from kv_transfer.transport import Transport
+from kv_transfer.mooncake.transport import MooncakeTransport
+from kv_transfer.scheduler.pool_jobs import PoolJobScheduler
+from kv_transfer.worker.pull import PeerPull
 from tests.support.cluster import freeze
 
 ORDERS = Path(os.environ["SABOTAGE_FOLDER"]) / str(os.getpid())
@@ -71,7 +71,7 @@ def compute_logits(original, *args, **kwargs):
     return logits
 
 
-@wrap(Transport, "read")
+@wrap(MooncakeTransport, "read")
 def read(original, *args):
     """The peer has made its offer, and is struck just before its bytes are asked for."""
     match order().split():
@@ -86,7 +86,7 @@ def read(original, *args):
     return original(*args)
 
 
-@wrap(Pull, "run")
+@wrap(PeerPull, "run")
 def run(original, pull):
     """`zero state 0.5` clears the middle KDA layer's state, after the checksums have passed."""
     report = original(pull)
@@ -101,7 +101,7 @@ def run(original, pull):
     return report
 
 
-@wrap(Attempts, "submit")
+@wrap(EngineAttempts, "submit")
 def submit(original, attempts, session, prepared):
     if order() == "die at a request" and not prepared.turn.is_probe:
         os._exit(1)
@@ -113,19 +113,19 @@ def submit(original, attempts, session, prepared):
     return original(attempts, session, prepared)
 
 
-@wrap(PoolOrders, "on_parked")
+@wrap(PoolJobScheduler, "on_parked")
 def on_parked(original, *args):
     return None if order() == "write nothing" else original(*args)
 
 
-@wrap(Engine, "close")
+@wrap(VllmEngine, "close")
 def close(original, engine):
     while order().endswith("linger"):
         time.sleep(0.05)
     return original(engine)
 
 
-@wrap(Host, "_advance")
+@wrap(EngineHost, "_advance")
 def advance(original, host):
     if order() == "evict":
         host._evict_parked()

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from cluster_api.config.transfer import TransferConfig
-from kv_transfer.transport import TransferError
+from kv_transfer.mooncake.transport import TransferError
 from tests.support.cluster import HOST, freeze, wait_for
 from tests.support.peers import WINDOW, peer_starter
 
@@ -23,9 +23,9 @@ def start_peer():
 def open_lanes(**settings):
     import torch
 
-    from kv_transfer.lanes import Lanes
+    from kv_transfer.worker.read_pool import StagedReadPool
 
-    return Lanes(TransferConfig(**settings), HOST, torch.device("cpu"), WINDOW)
+    return StagedReadPool(TransferConfig(**settings), HOST, torch.device("cpu"), WINDOW)
 
 
 def fetch(lanes, peer):

@@ -4,17 +4,17 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from kv_transfer.reads import Cell, Read
+from kv_transfer.worker.reads import Cell, Read
 from tests.support.cluster import HOST
 
 WINDOW = 1 << 16
 _PEER = f"""
 import ctypes, sys
 from cluster_api.config.transfer import TransferConfig
-from kv_transfer.loopback import confine_listeners
-from kv_transfer.transport import Transport
+from kv_transfer.mooncake.loopback import confine_listeners
+from kv_transfer.mooncake.transport import MooncakeTransport
 memory = ctypes.create_string_buffer(bytes([int(sys.argv[1])]) * {WINDOW})
-transport = Transport(TransferConfig(), "{HOST}")
+transport = MooncakeTransport(TransferConfig(), "{HOST}")
 transport.register(ctypes.addressof(memory), {WINDOW})
 confine_listeners("{HOST}")
 print("at", transport.endpoint, ctypes.addressof(memory), flush=True)

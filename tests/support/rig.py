@@ -1,7 +1,7 @@
 """One real engine that a test can reach into, with no host or router around it.
 
 It runs in a process of its own, since vLLM changes global state. `open_rig` gives a proxy whose
-methods are those of `Rig`. A handoff goes from the engine to itself, over Mooncake.
+methods are those of `EngineRig`. A handoff goes from the engine to itself, over Mooncake.
 """
 
 import multiprocessing
@@ -23,7 +23,7 @@ _rig = None
 
 
 @dataclass
-class Result:
+class RigResult:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     cached: int = 0
@@ -51,7 +51,7 @@ def key_of(tokens, salt):
     return PrefixKeys(pack_tokens(tokens), salt).at(len(tokens))
 
 
-class Rig:
+class EngineRig:
     def __init__(self, settings, flags):
         os.environ |= {"OMP_NUM_THREADS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
@@ -61,13 +61,13 @@ class Rig:
         from cluster_api.config import load_config
         from decode_worker.policy import StreamFirstPolicy
         from decode_worker.profile import DECODE
-        from engine_host.engine import Engine, build_vllm_config
-        from engine_host.requests import RequestBuilder
+        from engine_host.vllm_adapter.engine import VllmEngine, build_vllm_config
+        from engine_host.vllm_adapter.requests import RequestBuilder
 
         self.config = load_config(None, settings, {})
         flags = [*find_model("k3-mini").engine_flags(), *flags]
         policy = StreamFirstPolicy(self.config.decode)
-        self.engine = Engine(build_vllm_config(self.config, DECODE, flags), policy)
+        self.engine = VllmEngine(build_vllm_config(self.config, DECODE, flags), policy)
         self.builder, self.scheduler = (
             RequestBuilder(self.config, self.engine),
             self.engine.scheduler,
@@ -94,7 +94,7 @@ class Rig:
 
     def start(self, submit):
         prepared = self.builder.prepare(submit)
-        self.results[submit.attempt_id], self.turns[submit.attempt_id] = Result(), prepared.turn
+        self.results[submit.attempt_id], self.turns[submit.attempt_id] = RigResult(), prepared.turn
         self.scheduler.add_turn(prepared.request, prepared.turn)
         self.engine.core.add_request(prepared.request)
 
@@ -115,7 +115,7 @@ class Rig:
         return result
 
     def step(self):
-        from engine_host.outputs import to_output
+        from engine_host.vllm_adapter.outputs import to_output
 
         self.scheduler.pool.directory.take_changes()
         outputs, did_compute = self.engine.step() if self.engine.has_work else ([], False)
@@ -259,7 +259,7 @@ class Rig:
 def _create(*arguments):
     global _rig
     with permanent_objects():
-        _rig = Rig(*arguments)
+        _rig = EngineRig(*arguments)
 
 
 def _invoke(name, *arguments, **options):

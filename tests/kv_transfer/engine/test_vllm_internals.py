@@ -10,7 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.engine
 
-OURS = "engine_host.scheduler", "kv_transfer.vllm_adapter.scheduler"
+OURS = "engine_host.vllm_adapter.scheduler", "kv_transfer.vllm_adapter.scheduler"
 # Each override, and what vLLM's own method takes.
 SCHEDULER_HOOKS = {
     "schedule": "throttle_prefills",

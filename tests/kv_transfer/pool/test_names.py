@@ -3,15 +3,15 @@ from dataclasses import replace
 import pytest
 
 from cluster_api.keys import PrefixKeys, pack_tokens
-from kv_transfer.pool.directory import Directory
-from kv_transfer.pool.names import POOL_FORMAT, Link, Names
+from kv_transfer.pool.directory import PoolDirectory
+from kv_transfer.pool.names import POOL_FORMAT, ChainLink, ObjectNames
 
-NAMES = Names("fingerprint", ["r0of2", "r1of2"], ["s0of2", "s1of2"], 64)
+NAMES = ObjectNames("fingerprint", ["r0of2", "r1of2"], ["s0of2", "s1of2"], 64)
 
 
 def entry(length, **key_options):
     keys = PrefixKeys(pack_tokens(range(length)), **key_options)
-    end = Link(length, keys.at(length), keys.chain[-1])
+    end = ChainLink(length, keys.at(length), keys.chain[-1])
     return end, NAMES.of_entry(end, keys.chain)
 
 
@@ -48,7 +48,7 @@ def changes_after(directory, started, listed):
 
 
 def test_a_directory_reports_what_each_listing_changes():
-    directory, (first, _), (second, _) = Directory(), entry(10), entry(20)
+    directory, (first, _), (second, _) = PoolDirectory(), entry(10), entry(20)
     assert changes_after(directory, 1, [first]) == ([], [first.key])
     assert changes_after(directory, 2, [first]) == ([], [])
     assert changes_after(directory, 3, [second]) == ([first.key], [second.key])
@@ -58,7 +58,7 @@ def test_a_directory_reports_what_each_listing_changes():
 
 
 def test_an_older_listing_does_not_undo_what_the_worker_saw():
-    directory, (written, _), (missed, _) = Directory(), entry(10), entry(20)
+    directory, (written, _), (missed, _) = PoolDirectory(), entry(10), entry(20)
     directory.add(written, now=5)
     directory.remove(missed.key, now=5)
     assert changes_after(directory, 4, [missed]) == ([missed.key], [written.key])

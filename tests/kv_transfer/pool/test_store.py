@@ -10,7 +10,7 @@ import pytest
 
 from cluster_api.config import load_config
 from kv_transfer.pool.client import PoolError, StoreClient
-from kv_transfer.pool.objects import Outcome
+from kv_transfer.pool.objects import StoreOutcome
 from tests.support.cluster import HOST, baton, wait_for
 from tests.support.store import free_store_address, names_in, running_store
 
@@ -35,13 +35,13 @@ def client(address):
 def put(client, name):
     client.buffer[:SIZE] = name.encode().ljust(SIZE, b".")
     with suppress(PoolError):
-        return client.call("put", [name], 0, SIZE, "test") == Outcome.DONE
+        return client.call("put", [name], 0, SIZE, "test") == StoreOutcome.DONE
 
 
 def is_sound(client, name):
     client.buffer[:SIZE] = bytes(SIZE)
     with suppress(PoolError):
-        is_done = client.call("get", [name], 0, SIZE) == Outcome.DONE
+        is_done = client.call("get", [name], 0, SIZE) == StoreOutcome.DONE
         return is_done and client.buffer[:SIZE] == name.encode().ljust(SIZE, b".")
 
 

@@ -1,0 +1,1 @@
+"""Every use that engine_host makes of vLLM."""

@@ -1,0 +1,119 @@
+"""Turning a router's `Submit` into a request for vLLM, and checking it on the way."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from vllm.renderers import renderer_from_config
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.request import Request
+from vllm.v1.serial_utils import MsgpackDecoder
+
+from cluster_api.config import Config
+from cluster_api.keys import PrefixKeys, unpack_tokens
+from cluster_api.proto.generation_pb2 import GenerateRequest, Sampling
+from cluster_api.proto.worker_pb2 import Submit
+from engine_host.traces import AttemptArrival
+from engine_host.vllm_adapter.engine import VllmEngine
+from kv_transfer.scheduler.request_state import RequestSnapshotState
+from kv_transfer.scheduler.retention import plan_cuts, plan_rungs
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    request: Request
+    turn: RequestSnapshotState
+    prefix_key: bytes
+    """Of all tokens but the last: what a prefill offers."""
+    origin: AttemptArrival
+
+
+class RequestBuilder:
+    """Runs off the engine's thread, as vLLM's own input processing does."""
+
+    def __init__(self, config: Config, engine: VllmEngine) -> None:
+        self._config, self._core = config, engine.core
+        self._core.request_block_hasher = None  # snapshots have keys of their own
+        self._model = engine.vllm_config.model_config
+        self._processor = InputProcessor(
+            engine.vllm_config, renderer_from_config(engine.vllm_config)
+        )
+        is_cpu = engine.vllm_config.device_config.device_type == "cpu"
+        ladder = config.retention.ladder_min_tokens
+        ladder = (256 if is_cpu else 8192) if ladder is None else ladder
+        # On a GPU, one more pass costs more than a rung in its exact place saves.
+        self._exact_ladder, self._loose_ladder = (ladder, 0) if is_cpu else (0, ladder)
+        self._decoder = MsgpackDecoder(EngineCoreRequest)
+
+    def prepare(self, submit: Submit) -> PreparedRequest:
+        """Raises for anything that is the request's own fault."""
+        given, origin = submit.request, AttemptArrival.of(submit.request)
+        prompt, outputs = unpack_tokens(given.packed_token_ids), list(given.output_token_ids)
+        tokens = np.concatenate([prompt, np.array(outputs, np.uint32)])
+        self._check_tokens(tokens, submit)
+        core_request = self._core_request(given, prompt)
+        core_request.request_id, core_request.priority = submit.attempt_id, given.priority
+        core_request.client_index = 0
+        params = core_request.sampling_params
+        if submit.export_lease_id:
+            # The decode worker feeds the last token. Feeding it twice would corrupt the state.
+            core_request.prompt_token_ids, outputs = tokens[:-1].view(np.int32), []
+            core_request.sampling_params = SamplingParams(max_tokens=1, temperature=0)
+        elif len(outputs) >= params.max_tokens:
+            raise ValueError("output_token_ids already reaches max_tokens")
+        elif params.seed is None and given.sampling.HasField("seed"):
+            params.seed = given.sampling.seed
+            vars(params).pop("sampling_type", None)  # a cached property of the seed
+        if outputs:
+            params.prompt_logprobs, params.skip_reading_prefix_cache = None, False
+
+        request, _ = self._core.preprocess_add_request(core_request)
+        # As outputs, not as prompt: penalties, limits and grammars tell the two apart.
+        request.append_output_token_ids(outputs)
+        request.prefill_stats = None  # asserts that a hit lies within the prompt
+
+        keys = PrefixKeys.of_request(given)
+        interval = self._config.retention.interval_tokens
+        turn = RequestSnapshotState(
+            keys,
+            cuts=plan_cuts(len(prompt), given.checkpoints, interval, self._exact_ladder),
+            rungs=plan_rungs(len(prompt), self._loose_ladder),
+            pull=submit.pull if submit.HasField("pull") else None,
+            export_lease_id=submit.export_lease_id,
+        )
+        return PreparedRequest(request, turn, keys.at(len(tokens) - 1), origin)
+
+    def _check_tokens(self, tokens: Any, submit: Submit) -> None:
+        num_fed = len(tokens) - bool(submit.export_lease_id)
+        if num_fed < 1 or not submit.request.packed_token_ids:
+            raise ValueError("the prompt is empty")
+        if len(tokens) >= self._model.max_model_len:
+            limit = self._model.max_model_len
+            raise ValueError(f"{len(tokens)} tokens leave no room in a context of {limit}")
+        if tokens.max() >= self._model.get_vocab_size():
+            raise ValueError(f"token id {tokens.max()} is out of vocabulary")
+        if submit.HasField("pull") and not 0 < submit.pull.num_tokens < num_fed:
+            raise ValueError("a pull must leave at least one token to compute")
+
+    def _core_request(self, given: GenerateRequest, prompt: Any) -> EngineCoreRequest:
+        if given.engine_request:
+            core_request = self._decoder.decode(list(given.engine_request))
+            core_request.prompt_token_ids = prompt.view(np.int32)
+            return core_request
+        engine_input = {"type": "token", "prompt_token_ids": prompt.tolist()}
+        params = _sampling_params(given.sampling)
+        core_request = self._processor.process_inputs("", engine_input, params, ("generate",))
+        core_request.reasoning_ended = True  # or a grammar would wait for K3 to stop thinking
+        return core_request
+
+
+def _sampling_params(sampling: Sampling) -> SamplingParams:
+    fields: dict[str, Any] = {field.name: value for field, value in sampling.ListFields()}
+    schema, regex = fields.pop("json_schema", None), fields.pop("regex", None)
+    if sampling.WhichOneof("grammar"):
+        fields["structured_outputs"] = StructuredOutputsParams(json=schema, regex=regex)
+    fields["stop_token_ids"] = list(sampling.stop_token_ids)
+    fields["logit_bias"] = dict(sampling.logit_bias) or None
+    return SamplingParams(**{"max_tokens": None, **fields}, detokenize=False)

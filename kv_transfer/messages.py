@@ -1,0 +1,88 @@
+"""What the scheduler asks of each rank in one step, and what the rank answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from cluster_api.proto.snapshot_pb2 import Offer, Shard
+
+BlockIds = tuple[list[int], ...]
+"""For each cache group: its pages from the first token on, or the one block with its state."""
+
+
+@dataclass(frozen=True)
+class PullJob:
+    """Fill `blocks` with the snapshot of `key`.
+
+    |  pages shared with `held`  |  copied from `held`  |  pulled  | zeroed |
+    0                      copied.start          copied.stop   num_tokens
+    """
+
+    attempt_id: str
+    key: bytes
+    num_tokens: int
+    blocks: BlockIds
+    held: BlockIds
+    copied: range
+    chain: Sequence[bytes] = ()
+    """Given if the source is the pool: the keys of the snapshot's whole chunks."""
+
+
+@dataclass(frozen=True)
+class PullReport:
+    attempt_id: str
+    error: str
+    moved_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class PoolWrite:
+    id: int
+    key: bytes
+    num_tokens: int
+    chain: Sequence[bytes]
+    blocks: BlockIds
+    writer: str
+
+
+@dataclass(frozen=True)
+class Purge:
+    id: int
+
+
+@dataclass(frozen=True)
+class Distrust:
+    id: int
+    writer: str
+    entries: Sequence[tuple[int, bytes, bytes]] = ()
+    """The length, key and anchor of each entry that may be the writer's."""
+
+
+PoolJob = PoolWrite | Purge | Distrust
+
+
+@dataclass(frozen=True)
+class PoolReport:
+    job_id: int
+    error: str
+    moved_bytes: int
+
+
+@dataclass
+class RankJobs:
+    seals: list[Offer] = field(default_factory=list)
+    """Offers that lack their shards, to be sealed once this step has run."""
+    pulls: list[PullJob] = field(default_factory=list)
+    offers: list[Offer] = field(default_factory=list)
+    """From peers, for pulls that have started."""
+    pool: list[PoolJob] = field(default_factory=list)
+    """To be started once this step has run."""
+
+
+@dataclass
+class RankResults:
+    shards: list[tuple[str, int, int, Shard]] = field(default_factory=list)
+    """The lease, the part's first row and the rank, with that rank's shard."""
+    pulls: list[PullReport] = field(default_factory=list)
+    pool: list[PoolReport] = field(default_factory=list)
+    quarantined_bytes: int = 0

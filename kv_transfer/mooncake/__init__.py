@@ -1,0 +1,1 @@
+"""Loading Mooncake, and its Transfer Engine."""

@@ -1,0 +1,113 @@
+"""Mooncake's Transfer Engine."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+
+from cluster_api.channels import join_address
+from cluster_api.config.transfer import TransferConfig
+from cluster_api.errors import UserError
+from kv_transfer.mooncake.loopback import confine_listeners
+from kv_transfer.mooncake.native import import_mooncake, tcp_environment
+
+# Mooncake 0.3.13 fails above about 2,048 queued pieces.
+_MAX_PIECES = 1024
+_MAX_NAP_SECONDS = 0.02
+
+
+class TransferError(Exception):
+    """A pull failed. The tokens are computed instead."""
+
+
+class ReadWaitEstimator:
+    """How long to sleep before waiting for a read.
+
+    Mooncake waits by spinning, which takes a core from the very threads that move TCP's bytes.
+    """
+
+    def __init__(self) -> None:
+        self._seconds_per_byte = 1e-10
+
+    def seconds_for(self, num_bytes: int) -> float:
+        return min(self._seconds_per_byte * num_bytes, _MAX_NAP_SECONDS)
+
+    def learn(self, num_bytes: int, slept_seconds: float, spun_seconds: float) -> None:
+        """Settles just short of a read's duration. One slow read moves it only a little."""
+        if spun_seconds < 0.02 * slept_seconds:
+            self._seconds_per_byte *= 0.85
+        else:
+            taken = (slept_seconds + spun_seconds) / num_bytes
+            self._seconds_per_byte = min(0.9 * taken, 1.25 * self._seconds_per_byte)
+
+
+class MooncakeTransport:
+    """One engine, with its own port and connections. Dropping it closes them."""
+
+    def __init__(self, config: TransferConfig, host: str, may_sleep: bool = True) -> None:
+        self._naps = ReadWaitEstimator() if may_sleep and config.protocol == "tcp" else None
+        self._maps_peers = config.protocol == "nvlink_intra"
+        self._mapped: set[str] = set()
+        if config.protocol == "rdma" and not any(Path("/sys/class/infiniband").glob("*")):
+            # Mooncake would fall back to TCP without a word.
+            raise UserError("transfer.protocol is rdma, but this machine has no RDMA device")
+        if config.protocol == "tcp":
+            os.environ.update(tcp_environment())
+        if config.protocol == "nvlink_intra":
+            os.environ.setdefault("MC_INTRANODE_NVLINK", "1")
+        # A read that its lane has given up on spins until this ends.
+        os.environ.setdefault("MC_TRANSFER_TIMEOUT", str(int(config.timeout_seconds) + 1))
+        self._engine = import_mooncake("engine").TransferEngine()
+        if self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, config.devices) != 0:
+            raise UserError(f"Mooncake could not start its {config.protocol} transport on {host}")
+        confine_listeners(host)
+        self.endpoint = join_address(host, self._engine.get_rpc_port())
+
+    def holds_dead_memory(self) -> bool:
+        """Whether it keeps a dead peer's cache allocated, which only dropping it frees.
+
+        The same-host transport maps a peer's GPU memory, and never unmaps it.
+        """
+        return any(map(_is_vacant, self._mapped))
+
+    def register(self, address: int, num_bytes: int) -> None:
+        if self._engine.register_memory(address, num_bytes) != 0:
+            raise UserError(f"Mooncake could not register {num_bytes} bytes")
+
+    def read(self, endpoint: str, target: int, pieces: Sequence[tuple[int, int]]) -> None:
+        """Fill registered memory from `target` on. After an error, bytes may still arrive."""
+        if self._maps_peers:
+            self._mapped.add(endpoint)
+        sources, lengths = [piece[0] for piece in pieces], [piece[1] for piece in pieces]
+        targets = list(accumulate(lengths[:-1], initial=target))
+        for start in range(0, len(pieces), _MAX_PIECES):
+            part = slice(start, start + _MAX_PIECES)
+            batch = targets[part], sources[part], lengths[part]
+            if self._read_batch(endpoint, *batch) != 0:
+                raise TransferError(f"reading from {endpoint} failed")
+
+    def _read_batch(
+        self, endpoint: str, targets: list[int], sources: list[int], lengths: list[int]
+    ) -> int:
+        if self._naps is None:
+            return int(self._engine.batch_transfer_sync_read(endpoint, targets, sources, lengths))
+        batch = self._engine.batch_transfer_async_read(endpoint, targets, sources, lengths)
+        if not batch:
+            return -1
+        started, num_bytes = time.perf_counter(), sum(lengths)
+        time.sleep(self._naps.seconds_for(num_bytes))
+        woken = time.perf_counter()
+        status = int(self._engine.get_batch_transfer_status([batch]))
+        self._naps.learn(num_bytes, woken - started, time.perf_counter() - woken)
+        return status
+
+
+def _is_vacant(endpoint: str) -> bool:
+    """Of a port on this host. Connecting would make a live peer log a broken handshake."""
+    try:
+        socket.create_server(("127.0.0.1", int(endpoint.rpartition(":")[2]))).close()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,194 @@
+"""The snapshots parked on one worker.
+
+This replaces vLLM's prefix cache, which hits only at multiples of a match unit and cannot keep a
+state at the last token of an answer. A parked snapshot holds no reference in vLLM: its blocks
+count as free, and it is evicted when the allocator wants one of them.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+
+from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
+from cluster_api.proto.worker_pb2 import SnapshotInfo
+from kv_transfer.messages import BlockIds
+from kv_transfer.scheduler.prefixes import ChainIndex, PrefixIndex
+from kv_transfer.scheduler.retention import Reason, log_worth
+
+_MAX_GHOSTS = 1 << 14
+EvictionRank = tuple[bool, float]
+
+
+@dataclass(eq=False)
+class Snapshot:
+    key: bytes
+    num_tokens: int
+    chain: list[bytes]
+    """The keys of its whole chunks."""
+    blocks: BlockIds
+    reason: Reason
+    num_uses: int = 0
+    is_superseded: bool = False
+    used_at: int = 0
+    """By the cache's clock."""
+    parent: "Snapshot | None" = field(default=None, repr=False)
+    """Where a request would resume without this one, as far as was known when it was parked."""
+    children: "set[Snapshot]" = field(default_factory=set, repr=False)
+    rank: EvictionRank = (False, 0.0)
+
+    def block_ids(self) -> Iterator[int]:
+        return chain.from_iterable(self.blocks)
+
+    def info(self) -> SnapshotInfo:
+        return SnapshotInfo(key=self.key, anchor=self.chain[-1], num_tokens=self.num_tokens)
+
+
+@dataclass(frozen=True)
+class Match:
+    resumable: Snapshot | None = None
+    """The longest snapshot that is a prefix of the tokens."""
+    rows: Snapshot | None = None
+    """The snapshot that shares most rows with them, wherever its own state is."""
+    num_rows: int = 0
+    num_evicted_tokens: int = 0
+    """The length of the longest prefix that was parked here once, and is no more."""
+
+    @property
+    def num_resumable_tokens(self) -> int:
+        return self.resumable.num_tokens if self.resumable else 0
+
+
+class SnapshotCache:
+    def __init__(self, on_unparked: Callable[[int], None], half_life_blocks: float) -> None:
+        """`on_unparked` gets each block that the last snapshot in it has left.
+
+        The clock counts blocks parked. An unused snapshot's worth halves in `half_life_blocks`.
+        """
+        self._on_unparked, self._half_life_blocks = on_unparked, half_life_blocks
+        self._snapshots, self._chains = PrefixIndex[Snapshot](), ChainIndex[Snapshot]()
+        self._ghosts = PrefixIndex[int]()
+        self._num_holders: Counter[int] = Counter()
+        self._clock = 0
+        self._victims: list[tuple[EvictionRank, bytes]] = []
+        """A heap. An entry counts only while it has its snapshot's rank."""
+        self._stored: dict[bytes, Snapshot] = {}
+        self._evicted: list[bytes] = []
+
+    def __iter__(self) -> Iterator[Snapshot]:
+        return iter(self._snapshots.values.values())
+
+    def get(self, key: bytes) -> Snapshot | None:
+        return self._snapshots.values.get(key)
+
+    def holds(self, block_id: int) -> bool:
+        return block_id in self._num_holders
+
+    def match(self, keys: PrefixKeys, max_tokens: int) -> Match:
+        resumable = next(self._snapshots.prefixes_of(keys, max_tokens), None)
+        rows, num_rows = self._chains.closest(keys.chain)
+        if resumable and resumable.num_tokens >= num_rows:
+            rows, num_rows = resumable, resumable.num_tokens
+        num_evicted = next(self._ghosts.prefixes_of(keys, max_tokens), 0)
+        return Match(resumable, rows, min(num_rows, max_tokens), num_evicted)
+
+    def park(self, keys: PrefixKeys, num_tokens: int, blocks: BlockIds, reason: Reason) -> Snapshot:
+        """The blocks must be in use now, and never be written below `num_tokens` again."""
+        key, chunks = keys.at(num_tokens), keys.chain[: num_tokens // CHUNK_TOKENS + 1]
+        if known := self.get(key):
+            return known
+        snapshot = self._stored[key] = Snapshot(key, num_tokens, chunks, blocks, reason)
+        _adopt(next(self._snapshots.prefixes_of(keys, num_tokens), None), snapshot)
+        self._snapshots.add(key, chunks[-1], num_tokens, snapshot)
+        self._chains.add(chunks, key, snapshot)
+        self._ghosts.discard(key)
+        num_held = len(self._num_holders)
+        self._num_holders.update(snapshot.block_ids())
+        snapshot.used_at = self._clock = self._clock + len(self._num_holders) - num_held
+        self._enqueue(snapshot)
+        return snapshot
+
+    def use(self, snapshot: Snapshot) -> None:
+        """A request resumes from it, here or on a peer."""
+        snapshot.num_uses += 1
+        snapshot.used_at, snapshot.is_superseded = self._clock, False
+        self._enqueue(snapshot)
+
+    def supersede(self, keys: PrefixKeys, num_tokens: int) -> None:
+        """A session has moved on: its turns' states up to `num_tokens` are the first to go.
+
+        A state from which two requests have resumed is where sessions branch, and is spared.
+        """
+        for snapshot in self._snapshots.prefixes_of(keys, num_tokens):
+            is_spent = snapshot.reason.is_of_one_turn and snapshot.num_uses < 2
+            if is_spent and not snapshot.is_superseded:
+                snapshot.is_superseded = True
+                self._enqueue(snapshot)
+
+    def evict_one(self, idle_blocks: Container[int]) -> None:
+        """Evict the least valuable snapshot that has a block which nothing is using."""
+        busy = []
+        while True:
+            rank, key = entry = heapq.heappop(self._victims)
+            snapshot = self.get(key)
+            if snapshot is None or snapshot.rank != rank:
+                continue
+            if not any(map(idle_blocks.__contains__, snapshot.block_ids())):
+                busy.append(entry)
+                continue
+            # Its worth has risen if its parent went, or if a child now shares its rows.
+            snapshot.rank = self._rank(snapshot)
+            if snapshot.rank <= rank:
+                break
+            heapq.heappush(self._victims, (snapshot.rank, key))
+        for entry in busy:
+            heapq.heappush(self._victims, entry)
+        self.evict(snapshot)
+
+    def evict(self, snapshot: Snapshot) -> None:
+        key, parent = snapshot.key, snapshot.parent
+        self._snapshots.discard(key)
+        self._chains.remove(snapshot.chain, key)
+        self._ghosts.add(key, snapshot.chain[-1], snapshot.num_tokens, snapshot.num_tokens)
+        if len(self._ghosts.values) > _MAX_GHOSTS:
+            self._ghosts.discard(next(iter(self._ghosts.values)))
+        if self._stored.pop(key, None) is None:
+            self._evicted.append(key)
+        for block in snapshot.block_ids():
+            self._num_holders[block] -= 1
+            if not self._num_holders[block]:
+                self._num_holders.pop(block)
+                self._on_unparked(block)
+        while snapshot.children:
+            _adopt(parent, snapshot.children.pop())
+        if parent:
+            parent.children.remove(snapshot)
+            self._enqueue(parent)  # it may now hold their rows alone
+
+    def take_changes(self) -> tuple[list[bytes], list[Snapshot]]:
+        """What was evicted and then what was stored, since the last call."""
+        changes = self._evicted, list(self._stored.values())
+        self._evicted, self._stored = [], {}
+        return changes
+
+    def _rank(self, snapshot: Snapshot) -> EvictionRank:
+        """The lowest goes first. Ageing is the same for all, so ranks need no refreshing."""
+        if snapshot.is_superseded:
+            return False, snapshot.used_at
+        num_saved = snapshot.num_tokens - (snapshot.parent.num_tokens if snapshot.parent else 0)
+        num_own = list(map(self._num_holders.__getitem__, snapshot.block_ids())).count(1)
+        worth = log_worth(snapshot.reason, snapshot.num_uses, num_saved, num_own)
+        return True, worth + snapshot.used_at / self._half_life_blocks
+
+    def _enqueue(self, snapshot: Snapshot) -> None:
+        snapshot.rank = self._rank(snapshot)
+        heapq.heappush(self._victims, (snapshot.rank, snapshot.key))
+        if len(self._victims) > 4 * len(self._snapshots.values):
+            self._victims = sorted((each.rank, each.key) for each in self)
+
+
+def _adopt(parent: Snapshot | None, child: Snapshot) -> None:
+    child.parent = parent
+    if parent:
+        parent.children.add(child)

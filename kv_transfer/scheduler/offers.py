@@ -1,0 +1,76 @@
+"""The scheduler's side of offering: lease the blocks, have the ranks seal them, collect offers."""
+
+from collections.abc import Sequence
+
+from cluster_api.proto.snapshot_pb2 import BlockGroup, Offer, Shard
+from kv_transfer.messages import BlockIds, RankResults
+from kv_transfer.scheduler.leases import Leases
+
+
+class OfferTracker:
+    def __init__(self, leases: Leases, block_sizes: Sequence[int], num_ranks: int) -> None:
+        self.leases, self._block_sizes, self._num_ranks = leases, block_sizes, num_ranks
+        self.fingerprint = ""
+        self._unsent: list[Offer] = []
+        self._sealing: dict[tuple[str, int], tuple[Offer, dict[int, Shard]]] = {}
+        self._ready: list[Offer] = []
+
+    @property
+    def is_sealing(self) -> bool:
+        return bool(self._sealing)
+
+    def offer(
+        self, lease_id: str, key: bytes, num_tokens: int, rows: range, blocks: BlockIds, now: float
+    ) -> None:
+        """`blocks` must hold the rows, and the state with the last of them, after the next step."""
+        self.leases.hold(lease_id, (block for group in blocks for block in group), now)
+        part = Offer(
+            lease_id=lease_id,
+            key=key,
+            num_tokens=num_tokens,
+            fingerprint=self.fingerprint,
+            first_row=rows.start,
+            end_row=rows.stop,
+            groups=[
+                BlockGroup(block_size=size, block_ids=ids)
+                for size, ids in zip(self._block_sizes, blocks, strict=True)
+            ],
+        )
+        self._unsent.append(part)
+        self._sealing[lease_id, rows.start] = (part, {})
+
+    def refuse(self, lease_id: str, reason: str) -> None:
+        self._ready.append(Offer(lease_id=lease_id, error=reason))
+
+    def release(self, lease_id: str) -> None:
+        """A part that is not sealed yet is dropped: its blocks may be reused before it is."""
+        self.leases.release(lease_id)
+        self._unsent = [part for part in self._unsent if part.lease_id != lease_id]
+        self._sealing = {at: part for at, part in self._sealing.items() if at[0] != lease_id}
+
+    def expire(self, now: float) -> list[str]:
+        ended = self.leases.expire(now)
+        for lease_id in ended:
+            self.release(lease_id)
+            self.refuse(lease_id, "the lease expired")
+        return ended
+
+    def take_seals(self) -> list[Offer]:
+        seals, self._unsent = self._unsent, []
+        return seals
+
+    def on_answers(self, of_ranks: Sequence[RankResults]) -> None:
+        for answers in of_ranks:
+            for lease_id, first_row, rank, shard in answers.shards:
+                if (lease_id, first_row) not in self._sealing:
+                    continue
+                part, shards = self._sealing[lease_id, first_row]
+                shards[rank] = shard
+                if len(shards) == self._num_ranks:
+                    part.shards.extend(shards[rank] for rank in range(self._num_ranks))
+                    self._ready.append(part)
+                    del self._sealing[lease_id, first_row]
+
+    def take_offers(self) -> list[Offer]:
+        offers, self._ready = self._ready, []
+        return offers

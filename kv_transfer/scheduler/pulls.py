@@ -1,0 +1,177 @@
+"""The scheduler's side of pulling.
+
+expected --plan--> planned --start--> running --every rank has answered--> a PullResult
+    |  ^______________|  (memory was short: planned again at the next step)
+    +--> a PullResult at once, if it is unneeded or withdrawn before it starts
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from cluster_api.keys import CHUNK_TOKENS, floor_to_chunk
+from cluster_api.proto.generation_pb2 import Reuse
+from cluster_api.proto.snapshot_pb2 import Offer
+from cluster_api.proto.worker_pb2 import PullResult
+from kv_transfer.layout import page_runs
+from kv_transfer.messages import BlockIds, PullJob, PullReport, RankResults
+from kv_transfer.scheduler.cache import Match
+from kv_transfer.scheduler.request_state import MissReason, RequestSnapshotState
+
+
+class Tables(Protocol):
+    block_sizes: list[int]
+    is_state: list[bool]
+
+    def pin(self, block_ids: Iterable[int]) -> None: ...
+    def unpin(self, block_ids: Iterable[int]) -> None: ...
+    def of_request(self, request_id: str, num_tokens: int) -> BlockIds: ...
+
+
+@dataclass
+class _TrackedPull:
+    turn: RequestSnapshotState
+    num_tokens: int
+    source: "Reuse.Source.ValueType"
+    offers: list[Offer] = field(default_factory=list)
+    """Not yet passed to the ranks."""
+    held: BlockIds = ()
+    copied: range | None = None
+    """Set by a plan."""
+    pinned: list[int] = field(default_factory=list)
+    is_running: bool = False
+    reports: list[PullReport] = field(default_factory=list)
+
+
+class PullTracker:
+    def __init__(
+        self,
+        tables: Tables,
+        page_tokens: int,
+        num_ranks: int,
+        on_pool_read: Callable[[bytes, PullResult], None],
+    ) -> None:
+        self._on_pool_read = on_pool_read
+        self._tables, self._page_tokens, self._num_ranks = tables, page_tokens, num_ranks
+        self._imports: dict[str, _TrackedPull] = {}
+        self._jobs: list[PullJob] = []
+        self._results: list[PullResult] = []
+        self.quarantined_bytes = 0
+
+    @property
+    def num_running(self) -> int:
+        return sum(entry.is_running for entry in self._imports.values())
+
+    def is_expected(self, attempt_id: str) -> bool:
+        return attempt_id in self._imports
+
+    def expect(self, attempt_id: str, turn: RequestSnapshotState) -> None:
+        assert turn.pull is not None
+        self._imports[attempt_id] = _TrackedPull(turn, turn.pull.num_tokens, turn.pull.source)
+
+    def add_offer(self, offer: Offer) -> None:
+        entry = self._imports.get(offer.lease_id)
+        if entry and offer.error and not entry.is_running:
+            self._end(PullResult(attempt_id=offer.lease_id, error=offer.error))
+        elif entry:
+            entry.offers.append(offer)
+
+    def progress(self, attempt_id: str) -> tuple[int, int]:
+        """Of a pull that has not started: the rows not offered yet, and the largest part so far."""
+        entry = self._imports[attempt_id]
+        parts = [offer.end_row - offer.first_row for offer in entry.offers]
+        num_unoffered = 0 if entry.source == Reuse.POOL else entry.num_tokens - sum(parts)
+        return num_unoffered, max(parts, default=0)
+
+    def withdraw(self, attempt_id: str) -> None:
+        self.add_offer(Offer(lease_id=attempt_id, error="the request ended"))
+
+    def plan(self, attempt_id: str, match: Match, can_pull: bool) -> int | None:
+        """The rows to share with `match.rows`, in whole pages, or None if there is no pull."""
+        entry = self._imports.get(attempt_id)
+        if entry is None:
+            return None
+        if not can_pull or match.num_resumable_tokens >= entry.num_tokens:
+            self._end(PullResult(attempt_id=attempt_id, outcome=PullResult.UNNEEDED))
+            return None
+        # vLLM loads only into pages of the request's own, and wants at least one token to load.
+        num_held = floor_to_chunk(min(match.num_rows, entry.num_tokens))
+        num_shared = min(num_held, entry.num_tokens - 1) // self._page_tokens * self._page_tokens
+        entry.held = match.rows.blocks if match.rows else ()
+        entry.copied = range(num_shared, num_held)
+        self._unpin(entry)
+        # Or the allocation that follows could evict the very pages that are to be copied.
+        groups = zip(entry.held, self._tables.block_sizes, self._tables.is_state, strict=False)
+        for ids, size, is_state in groups:
+            if not is_state:
+                entry.pinned += [ids[page] for page, _ in page_runs(entry.copied, size)]
+        self._tables.pin(entry.pinned)
+        return num_shared
+
+    def num_planned_tokens(self, attempt_id: str) -> int:
+        entry = self._imports.get(attempt_id)
+        return entry.num_tokens if entry and entry.copied is not None else 0
+
+    def start(self, attempt_id: str) -> None:
+        """Call once the request has its blocks."""
+        entry = self._imports[attempt_id]
+        assert entry.copied is not None
+        entry.is_running = True
+        blocks = self._tables.of_request(attempt_id, entry.num_tokens)
+        key = entry.turn.keys.at(entry.num_tokens)
+        num_links = entry.num_tokens // CHUNK_TOKENS + 1 if entry.source == Reuse.POOL else 0
+        chain = entry.turn.keys.chain[:num_links]
+        self._jobs.append(
+            PullJob(attempt_id, key, entry.num_tokens, blocks, entry.held, entry.copied, chain)
+        )
+
+    def take_orders(self) -> tuple[list[PullJob], list[Offer]]:
+        jobs, self._jobs, offers = self._jobs, [], []
+        for entry in self._imports.values():
+            if entry.is_running:
+                offers += entry.offers
+                entry.offers = []
+            else:
+                self._unpin(entry)
+        return jobs, offers
+
+    def on_answers(self, of_ranks: Sequence[RankResults]) -> None:
+        if of_ranks:
+            self.quarantined_bytes = sum(answers.quarantined_bytes for answers in of_ranks)
+        for report in (report for answers in of_ranks for report in answers.pulls):
+            reports = self._imports[report.attempt_id].reports
+            reports.append(report)
+            if len(reports) == self._num_ranks:
+                error = max(each.error for each in reports)
+                result = PullResult(
+                    attempt_id=report.attempt_id,
+                    outcome=PullResult.FAILED if error else PullResult.PULLED,
+                    error=error,
+                    moved_bytes=sum(each.moved_bytes for each in reports),
+                    seconds=max(each.seconds for each in reports),
+                )
+                self._end(result)
+
+    def take_results(self) -> list[PullResult]:
+        results, self._results = self._results, []
+        return results
+
+    def _unpin(self, entry: _TrackedPull) -> None:
+        self._tables.unpin(entry.pinned)
+        entry.pinned = []
+
+    def _end(self, result: PullResult) -> None:
+        entry = self._imports.pop(result.attempt_id)
+        self._unpin(entry)
+        entry.turn.pull, is_pool = None, entry.source == Reuse.POOL
+        entry.turn.reuse.moved_bytes = result.moved_bytes
+        if result.outcome == PullResult.PULLED:
+            entry.turn.reuse.source = entry.source
+        elif result.outcome == PullResult.FAILED:
+            entry.turn.reuse.miss_reason = (
+                MissReason.POOL_MISS if is_pool else MissReason.PULL_FAILED
+            )
+        if is_pool:
+            self._on_pool_read(entry.turn.keys.at(entry.num_tokens), result)
+        result.source = entry.source
+        self._results.append(result)

@@ -1,0 +1,67 @@
+"""What a worker knows of one attempt beyond what vLLM does."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from cluster_api.keys import PrefixKeys
+from cluster_api.proto.generation_pb2 import Reuse
+from cluster_api.proto.worker_pb2 import Pull
+from kv_transfer.scheduler.cache import Match
+from kv_transfer.scheduler.retention import Reason
+
+
+class MissReason(StrEnum):
+    """Why a turn computes what it does not resume."""
+
+    NEW_TOKENS = "new_tokens"
+    NO_STATE = "no_state"
+    EVICTED = "evicted"
+    PULL_FAILED = "pull_failed"
+    POOL_MISS = "pool_miss"
+    UNCACHEABLE = "uncacheable"
+
+
+@dataclass
+class RequestSnapshotState:
+    keys: PrefixKeys
+    cuts: dict[int, Reason] = field(default_factory=dict)
+    """Positions still ahead at which to keep the state."""
+    rungs: list[int] = field(default_factory=list)
+    """Positions still ahead near which to keep the state, in order. They end no chunk."""
+    pull: Pull | None = None
+    """Cleared when the pull has ended, one way or another."""
+    export_lease_id: str = ""
+    num_offered_rows: int = 0
+    reuse: Reuse = field(default_factory=Reuse)
+    resumed_key: bytes = b""
+    """Of the parked snapshot that the last lookup chose."""
+    is_extending: bool = False
+    """Whether it resumed at the end of an answer, as a pull is taken to."""
+    num_idle_lookups: int = 0
+    has_started: bool = False
+    is_probe: bool = False
+    """A warm-up or a canary: it parks only at its cuts, and nothing counts or pools it."""
+
+    def settle_rungs(self, start: int, end: int) -> None:
+        """A rung inside the chunk from `start` to `end` moves back to the chunk's start."""
+        if start and any(start <= rung < end for rung in self.rungs):
+            self.cuts.setdefault(start, Reason.INTERVAL)
+        self.rungs = [rung for rung in self.rungs if rung >= end]
+
+    def note_lookup(self, match: Match, num_resumed: int, is_cacheable: bool) -> None:
+        """The engine may look several times before there is memory; the last look counts."""
+        if match.num_rows > num_resumed:
+            # These tokens were seen before, but no state was kept at their end.
+            self.cuts.setdefault(match.num_rows, Reason.SHARED_PREFIX)
+        if self.has_started:
+            return
+        self.reuse.source = Reuse.LOCAL if num_resumed else Reuse.NONE
+        if self.reuse.miss_reason in (MissReason.PULL_FAILED, MissReason.POOL_MISS):
+            return
+        if not is_cacheable:
+            self.reuse.miss_reason = MissReason.UNCACHEABLE
+        elif match.num_evicted_tokens > num_resumed:
+            self.reuse.miss_reason = MissReason.EVICTED
+        else:
+            is_seen = match.num_rows > num_resumed
+            self.reuse.miss_reason = MissReason.NO_STATE if is_seen else MissReason.NEW_TOKENS

@@ -1,0 +1,71 @@
+"""Checksums that a GPU and a CPU compute alike, over any slice of a snapshot.
+
+A unit (one token's row, or one head's state) is a vector of 64-bit words. Its sum is the dot
+product with fixed odd weights, modulo 2**64, times an odd weight for its region and position. So
+any one changed word shows, and so does a unit in the wrong place. Rows are then added up over
+layers and 64 tokens. This finds accidents; it is no defence against a peer that lies.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cluster_api.keys import CHUNK_TOKENS
+from kv_transfer.worker.runs import WORD, Runs, Table, host_words
+
+Sums = NDArray[np.uint64]
+
+
+def row_checksums(runs: Runs, tokens: range, device: torch.device) -> Sums:
+    """One for each chunk of `tokens`, which starts at a chunk's edge."""
+    num_chunks = -(-len(tokens) // CHUNK_TOKENS)
+    return _add_up(runs, runs.first_unit - tokens.start, CHUNK_TOKENS, num_chunks, device)
+
+
+def state_checksums(runs: Runs, key: bytes, device: torch.device) -> Sums:
+    """One for each head. With the key mixed in, one request's state never passes as another's."""
+    numbers = np.cumsum(runs.num_units) - runs.num_units
+    sums = _add_up(runs, numbers, 1, int(runs.num_units.sum()), device)
+    return sums + np.uint64(int.from_bytes(key[:8], "little"))
+
+
+def _add_up(runs: Runs, numbers: Table, group: int, num_totals: int, device: torch.device) -> Sums:
+    places = (runs.region + 1 << 32) + runs.first_unit
+    table = np.stack([runs.address, runs.num_units, runs.unit_bytes // WORD, places, numbers], 1)
+    if len(table) and device.type == "cuda":
+        from kv_transfer.worker.kernels import add_up
+
+        return add_up(table, group, num_totals, device).numpy().view(np.uint64)
+    return add_up_on_host(table, group, num_totals)
+
+
+def add_up_on_host(table: Table, group: int, num_totals: int) -> Sums:
+    """The reference that the GPU's kernel is tested against.
+
+    Each row is a run's address, units and words, and its first unit's place and number among all
+    units. Every `group` consecutive numbers share a total.
+    """
+    by_number = np.zeros(num_totals * group, np.uint64)
+    for address, num_units, num_words, place, number in table.tolist():
+        words = host_words(address, num_units, num_words * WORD, num_words * WORD)
+        products = np.einsum("uw,w->u", words, _word_weights(num_words))
+        places = np.arange(place, place + num_units, dtype=np.uint64)
+        by_number[number : number + num_units] += products * _odd_weights(places)
+    totals: Sums = by_number.reshape(-1, group).sum(axis=1, dtype=np.uint64)
+    return totals
+
+
+@cache
+def _word_weights(num_words: int) -> Sums:
+    return _odd_weights(np.arange(num_words, dtype=np.uint64))
+
+
+def _odd_weights(counters: Sums) -> Sums:
+    """SplitMix64 of each counter, with the lowest bit set."""
+    mixed = (counters + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    weights: Sums = (mixed ^ (mixed >> np.uint64(31))) | np.uint64(1)
+    return weights

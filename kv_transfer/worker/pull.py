@@ -1,0 +1,102 @@
+"""One rank's share of one pull."""
+
+import logging
+import queue
+import time
+from concurrent.futures import FIRST_EXCEPTION, wait
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cluster_api.proto.snapshot_pb2 import Offer
+from kv_transfer.messages import PullJob, PullReport
+from kv_transfer.mooncake.transport import TransferError
+from kv_transfer.worker.memory import CacheMemory
+from kv_transfer.worker.read_pool import StagedReadPool
+from kv_transfer.worker.reads import Read, plan_reads
+
+logger = logging.getLogger(__name__)
+
+
+class PeerPull:
+    def __init__(
+        self,
+        job: PullJob,
+        memory: CacheMemory,
+        lanes: StagedReadPool,
+        fingerprint: str,
+        window_bytes: int,
+    ) -> None:
+        self._job, self._memory, self._lanes = job, memory, lanes
+        self._fingerprint, self._window_bytes = fingerprint, window_bytes
+        self._offers: queue.SimpleQueue[Offer] = queue.SimpleQueue()
+        self._withdrawn = ""
+        self._moved_bytes, self._seconds = 0, 0.0
+
+    def add_offer(self, offer: Offer) -> None:
+        """From any thread. An offer with an error stops the pull after the reads in progress."""
+        self._withdrawn = self._withdrawn or offer.error
+        self._offers.put(offer)
+
+    def run(self) -> PullReport:
+        """Blocks until the job's blocks are complete, or nothing more will be written to them."""
+        job, error = self._job, ""
+        try:
+            self._memory.copy_rows(job.held, job.blocks, job.copied)
+            self._memory.clear_page_ends(job.blocks, job.num_tokens)
+            self._finish_device_work()
+            next_row = 0
+            while next_row < job.num_tokens:
+                offer = self._offers.get()
+                self._check(offer, next_row)
+                self._read_part(offer)
+                next_row = offer.end_row
+        except TransferError as failure:
+            error = str(failure)
+        except Exception as failure:
+            logger.exception("pull %s failed", job.attempt_id)
+            error = repr(failure)
+        return PullReport(job.attempt_id, error, self._moved_bytes, self._seconds)
+
+    def _check(self, offer: Offer, next_row: int) -> None:
+        if offer.error:
+            raise TransferError(offer.error)
+        if offer.fingerprint != self._fingerprint:
+            raise TransferError("the offer is of other weights or another cache layout")
+        if (offer.key, offer.num_tokens) != (self._job.key, self._job.num_tokens):
+            raise TransferError("the offer is of other tokens")
+        if not (offer.shards and next_row == offer.first_row < offer.end_row <= offer.num_tokens):
+            raise TransferError("the offer skips a part")
+
+    def _read_part(self, offer: Offer) -> None:
+        started, memory = time.perf_counter(), self._memory
+        place = memory.rank, memory.num_ranks
+        reads = plan_reads(memory.layout, offer, *place, self._job.copied.stop, self._window_bytes)
+        futures = [self._lanes.submit(read, partial(self._accept, read)) for read in reads]
+        wait(futures, return_when=FIRST_EXCEPTION)
+        begun = [future for future in futures if not future.cancel()]
+        wait(begun)
+        self._seconds += time.perf_counter() - started
+        for future in begun:
+            future.result()
+        self._moved_bytes += sum(read.num_bytes for read in reads)
+
+    def _accept(self, read: Read, staged: Tensor) -> None:
+        if self._withdrawn:
+            raise TransferError(self._withdrawn)
+        staged = staged.to(self._memory.device, non_blocking=True)
+        self._verify(read, staged)
+        self._memory.scatter(read.cells, staged, self._job.blocks)
+        self._finish_device_work()
+
+    def _verify(self, read: Read, staged: Tensor) -> None:
+        checksums = self._memory.checksums_of(read.cells, staged, self._job.key)
+        if not np.array_equal(checksums, read.checksums):
+            is_state = self._memory.layout.regions[read.cells[0].region].is_state
+            raise TransferError(f"checksum mismatch in the {'state' if is_state else 'rows'}")
+
+    def _finish_device_work(self) -> None:
+        if self._memory.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
