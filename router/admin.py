@@ -7,7 +7,7 @@ import grpc
 from cluster_api.proto import router_pb2
 from cluster_api.proto.router_pb2_grpc import RouterServicer
 from cluster_api.proto.worker_pb2 import Command
-from router.fleet import Fleet
+from router.workers.fleet import Fleet
 
 
 class AdminCalls(RouterServicer):

@@ -15,14 +15,14 @@ from cluster_api.heap import collect_seldom
 from cluster_api.proto import router_pb2
 from cluster_api.proto.router_pb2_grpc import add_RouterServicer_to_server
 from cluster_api.telemetry import serve_metrics
-from router.discovery import discover
-from router.dispatch import Dispatcher
-from router.drain import tend_drains
-from router.fleet import Fleet
-from router.health import Health
-from router.links import Links
 from router.observe.monitor import Monitor
+from router.scheduling.dispatcher import Dispatcher
 from router.service import RouterService
+from router.workers.connections import WorkerConnections
+from router.workers.discovery import discover
+from router.workers.drain import advance_drains
+from router.workers.fleet import Fleet
+from router.workers.health import HealthChecker
 
 logger = logging.getLogger(__name__)
 
@@ -34,20 +34,20 @@ async def run_router(config: Config) -> None:
     collect_seldom()
     fleet = Fleet()
     dispatcher = Dispatcher(config, fleet, call_later=asyncio.get_running_loop().call_later)
-    checker = Health(config.health, fleet, time.monotonic())
+    checker = HealthChecker(config.health, fleet, time.monotonic())
     monitor = Monitor(config, fleet, time.monotonic())
-    links = Links(config, fleet)
+    connections = WorkerConnections(config, fleet)
     server, checks = open_server(config, config.router_port), health.aio.HealthServicer()
     metrics_url = serve_metrics(config, config.router.metrics_port)
     add_RouterServicer_to_server(
-        RouterService(config, fleet, dispatcher, links, monitor, metrics_url), server
+        RouterService(config, fleet, dispatcher, connections, monitor, metrics_url), server
     )
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
     discovery = AsyncExitStack()
-    await discovery.enter_async_context(discover(config, links.set_addresses))
-    await links.settle()
+    await discovery.enter_async_context(discover(config, connections.set_addresses))
+    await connections.settle()
     await server.start()
     logger.info("serving on port %d", config.router_port)
 
@@ -58,7 +58,7 @@ async def run_router(config: Config) -> None:
     while not stopping.is_set():
         checker.tick(time.monotonic())
         monitor.tick(time.monotonic(), dispatcher.num_queued)
-        tend_drains(fleet)
+        advance_drains(fleet)
         # The empty service name stays SERVING: it says only that this process is alive.
         is_ready = any(worker.hello.role == "decode" for worker in fleet.serving())
         if is_ready != was_ready:
@@ -68,4 +68,4 @@ async def run_router(config: Config) -> None:
     # The server first: its requests would take the end of their links for the loss of workers.
     await server.stop(grace=0.5)
     await discovery.aclose()
-    links.set_addresses(())
+    connections.set_addresses(())

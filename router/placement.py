@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.proto.generation_pb2 import ROUTE_AUTO, ROUTE_DISAGGREGATED, ROUTE_LOCAL
-from router import legs
-from router.index import POOL_PREFIX
-from router.interference import refuses_long_prompts
-from router.legs import Leg, Origin
-from router.plans import Need, Plan, Source, WorkerView
+from router.prefix.index import POOL_PREFIX
+from router.scheduling import prefill_options
+from router.scheduling.interference import refuses_long_prompts
+from router.scheduling.prefill_options import PrefillOption, PullCandidate
+from router.scheduling.types import PlacementRequest, Plan, Source, WorkerView
 
 __all__ = ["Plan", "Source", "place"]
 
@@ -25,55 +25,60 @@ _NUM_ALIKE = 3
 _LONG_STEPS = 2
 
 
-class _Option(NamedTuple):
+class _Candidate(NamedTuple):
     is_full: bool
     cost: float
     seconds: float
-    leg: Leg
+    prefill: PrefillOption
     decode: WorkerView
 
     @property
     def is_local(self) -> bool:
-        return self.leg.worker is self.decode
+        return self.prefill.worker is self.decode
 
 
 def place(
     workers: Sequence[WorkerView],
-    need: Need,
+    need: PlacementRequest,
     config: AdmissionConfig,
     sources: Sequence[WorkerView] = (),
 ) -> Plan | None:
     """None if no worker can decode it. `sources` take no work, but can be pulled from."""
     if not any(worker.role == "decode" for worker in workers):
         workers = [replace(worker, role="decode") for worker in workers]  # the engine is the same
-    options = [
-        option
+    candidates = [
+        candidate
         for group, members in _shortlist(workers, need).items()
-        for option in _options(members, need, _origins(group, members, sources, need), config)
+        for candidate in _candidates(
+            members, need, _pull_candidates(group, members, sources, need), config
+        )
     ]
-    if not options:
+    if not candidates:
         return None
-    options.sort(key=lambda option: (option.is_full, option.cost))
-    best = options[0]
-    can_start = not best.is_full and legs.can_start(best.leg, config)
+    candidates.sort(key=lambda candidate: (candidate.is_full, candidate.cost))
+    best = candidates[0]
+    can_start = not best.is_full and prefill_options.can_start(best.prefill, config)
     if need.num_queued and best.is_local and not can_start:
         # Sparing the prefill workers helps those behind it only if it leaves the queue now.
         return place(workers, replace(need, num_queued=0), config, sources)
-    leg, is_whole = best.leg, legs.count_resumable(best.decode, need) == need.num_tokens - 1
+    prefill, is_whole = (
+        best.prefill,
+        prefill_options.count_resumable(best.decode, need) == need.num_tokens - 1,
+    )
     return Plan(
         decode=best.decode.id,
-        prefill=None if best.is_local else leg.worker.id,
-        source=leg.source,
-        num_cached_tokens=need.num_tokens - 1 if is_whole else leg.start,
+        prefill=None if best.is_local else prefill.worker.id,
+        source=prefill.source,
+        num_cached_tokens=need.num_tokens - 1 if is_whole else prefill.start,
         reason=_explain(
-            best, next((o for o in options if o.is_local != best.is_local), None), need
+            best, next((o for o in candidates if o.is_local != best.is_local), None), need
         ),
         first_token_seconds=best.seconds,
-        wait_seconds=leg.wait_seconds,
-        compute_seconds=leg.compute_seconds,
+        wait_seconds=prefill.wait_seconds,
+        compute_seconds=prefill.compute_seconds,
         has_room=not best.is_full,
         can_start=can_start,
-        is_measured=leg.worker.is_measured,
+        is_measured=prefill.worker.is_measured,
     )
 
 
@@ -83,7 +88,7 @@ class _Members(NamedTuple):
     num_prefill: int
 
 
-def _shortlist(workers: Sequence[WorkerView], need: Need) -> dict[str, _Members]:
+def _shortlist(workers: Sequence[WorkerView], need: PlacementRequest) -> dict[str, _Members]:
     """By group, since only workers of one group exchange snapshots."""
     alike: dict[tuple[object, ...], list[WorkerView]] = {}
     resumable, rows, size = need.resumable.get, need.rows.get, need.num_tokens
@@ -101,36 +106,38 @@ def _shortlist(workers: Sequence[WorkerView], need: Need) -> dict[str, _Members]
     return groups
 
 
-def _origins(
-    group: str, members: _Members, sources: Sequence[WorkerView], need: Need
-) -> list[Origin]:
+def _pull_candidates(
+    group: str, members: _Members, sources: Sequence[WorkerView], need: PlacementRequest
+) -> list[PullCandidate]:
     """The best peer and the pool, the longer first."""
     peers = [
-        Origin(Source(worker.id, snapshot), legs.step_in_progress_seconds(worker))
+        PullCandidate(Source(worker.id, snapshot), prefill_options.step_in_progress_seconds(worker))
         for worker in (*members.prefill, *members.decode, *sources)
         if worker.group == group and (snapshot := need.resumable.get(worker.id))
     ]
 
-    def rank(origin: Origin) -> tuple[int, float]:
-        return -origin.source.snapshot.num_tokens, origin.delay_seconds
+    def rank(pull: PullCandidate) -> tuple[int, float]:
+        return -pull.source.snapshot.num_tokens, pull.delay_seconds
 
-    origins = sorted(peers, key=rank)[:1]
+    pulls = sorted(peers, key=rank)[:1]
     pooled = need.resumable.get(POOL_PREFIX + group)
     # The pool is only a hint, so a peer with as much is preferred.
-    if pooled and not (origins and origins[0].source.snapshot.num_tokens >= pooled.num_tokens):
-        origins.insert(0, Origin(Source(POOL_PREFIX + group, pooled), 0.0))
-    return origins
+    if pooled and not (pulls and pulls[0].source.snapshot.num_tokens >= pooled.num_tokens):
+        pulls.insert(0, PullCandidate(Source(POOL_PREFIX + group, pooled), 0.0))
+    return pulls
 
 
-def _options(
-    members: _Members, need: Need, origins: list[Origin], config: AdmissionConfig
-) -> Iterator[_Option]:
+def _candidates(
+    members: _Members, need: PlacementRequest, pulls: list[PullCandidate], config: AdmissionConfig
+) -> Iterator[_Candidate]:
     weight, remote = config.stream_delay_weight, None
     if members.prefill and need.route != ROUTE_LOCAL and need.num_tokens > 1:
         behind = need.num_queued / members.num_prefill
-        priced = (legs.cheapest_leg(w, need, origins, behind, weight) for w in members.prefill)
+        priced = (
+            prefill_options.cheapest_option(w, need, pulls, behind, weight) for w in members.prefill
+        )
         remote = min(priced, key=attrgetter("cost"))
-    longest = origins[0].source.snapshot.num_tokens if origins else 0
+    longest = pulls[0].source.snapshot.num_tokens if pulls else 0
     for decode in members.decode:
         own = decode.speed.stream_seconds(1, need.num_tokens) * decode.slowdown
         gap = decode.token_gap_seconds + own
@@ -146,29 +153,39 @@ def _options(
         answer = weight * need.num_output_tokens * (gap + added)
         answer += weight * backlog
         if remote is None or need.route != ROUTE_DISAGGREGATED:
-            leg = legs.cheapest_leg(decode, need, origins, 0.0, weight)
-            is_long = need.num_tokens - leg.start > _LONG_STEPS * decode.step_tokens
+            prefill = prefill_options.cheapest_option(decode, need, pulls, 0.0, weight)
+            is_long = need.num_tokens - prefill.start > _LONG_STEPS * decode.step_tokens
             if not (remote and is_long and refuses_long_prompts(decode, need)):
-                is_full = _is_full(decode, need, gap, leg.compute_seconds, config)
-                yield _Option(is_full, leg.cost + answer, leg.seconds, leg, decode)
+                is_full = _is_full(decode, need, gap, prefill.compute_seconds, config)
+                yield _Candidate(is_full, prefill.cost + answer, prefill.seconds, prefill, decode)
         if remote is not None:
-            rows = legs.count_rows(decode, need)
+            rows = prefill_options.count_rows(decode, need)
             handoff = _handoff_seconds(remote, decode, need.num_tokens - 1 - rows) + gap
-            cost = remote.cost + handoff + answer + legs.copy_cost(decode, longest - rows)
+            cost = (
+                remote.cost + handoff + answer + prefill_options.copy_cost(decode, longest - rows)
+            )
             is_full = _is_full(decode, need, gap, 0.0, config)
-            yield _Option(is_full, cost, remote.seconds + handoff, remote, decode)
+            yield _Candidate(is_full, cost, remote.seconds + handoff, remote, decode)
 
 
-def _handoff_seconds(remote: Leg, decode: WorkerView, num_rows: int) -> float:
+def _handoff_seconds(remote: PrefillOption, decode: WorkerView, num_rows: int) -> float:
     """Rows move while the prefill runs, except for those of its last step."""
     num_late = min(num_rows, remote.worker.step_tokens)
     early = (num_rows - num_late) * decode.row_bytes * decode.peer.byte
     late = decode.peer.seconds(decode.state_bytes + num_late * decode.row_bytes)
-    return max(0.0, early - remote.compute_seconds) + late + legs.step_in_progress_seconds(decode)
+    return (
+        max(0.0, early - remote.compute_seconds)
+        + late
+        + prefill_options.step_in_progress_seconds(decode)
+    )
 
 
 def _is_full(
-    decode: WorkerView, need: Need, gap: float, compute_seconds: float, config: AdmissionConfig
+    decode: WorkerView,
+    need: PlacementRequest,
+    gap: float,
+    compute_seconds: float,
+    config: AdmissionConfig,
 ) -> bool:
     if not decode.num_streams:
         return False  # waiting would not make it any emptier
@@ -181,13 +198,13 @@ def _is_full(
     return gap / max(0.1, 1 - decode.prefill_share) + stall > config.inter_token_seconds
 
 
-def _explain(best: _Option, rival: _Option | None, need: Need) -> str:
-    leg = best.leg
-    if leg.source:
-        holder = "the pool" if leg.source.is_pool else leg.source.holder
-        start = f"pulls {leg.start} tokens from {holder} and "
+def _explain(best: _Candidate, rival: _Candidate | None, need: PlacementRequest) -> str:
+    prefill = best.prefill
+    if prefill.source:
+        holder = "the pool" if prefill.source.is_pool else prefill.source.holder
+        start = f"pulls {prefill.start} tokens from {holder} and "
     else:
-        start = f"resumes at {leg.start} tokens and " if leg.start else ""
+        start = f"resumes at {prefill.start} tokens and " if prefill.start else ""
     path = "local" if best.is_local else "disaggregated"
     if need.route != ROUTE_AUTO:
         is_obeyed = best.is_local == (need.route == ROUTE_LOCAL)
@@ -199,6 +216,6 @@ def _explain(best: _Option, rival: _Option | None, need: Need) -> str:
         why = f"{rival.cost - best.cost:.3f} s cheaper than {other}"
         why = f"no room for {other}" if rival.is_full > best.is_full else why
     return (
-        f"{path} ({why}): {leg.worker.id} {start}computes {need.num_tokens - leg.start}; "
+        f"{path} ({why}): {prefill.worker.id} {start}computes {need.num_tokens - prefill.start}; "
         f"first token in {best.seconds:.3f} s"
     )

@@ -16,11 +16,11 @@ from cluster_api.proto import router_pb2
 from cluster_api.proto.activity_pb2 import Activity, GetActivityRequest
 from cluster_api.tokens import Token, as_output, pack_outputs
 from router.admin import AdminCalls
-from router.dispatch import Dispatcher
-from router.fleet import Fleet
-from router.life import RequestLife
-from router.links import Links
 from router.observe.monitor import Monitor
+from router.request.lifecycle import RequestLifecycle
+from router.scheduling.dispatcher import Dispatcher
+from router.workers.connections import WorkerConnections
+from router.workers.fleet import Fleet
 
 _STATUS_CODES = {
     pb.Error.INTERNAL: grpc.StatusCode.INTERNAL,
@@ -32,7 +32,7 @@ _STATUS_CODES = {
 _GATEWAY_FIELDS = {"engine_request", "media"}  # and `tenant`, which the guard checks and sets
 _MAX_TIMEOUT_SECONDS = 7 * 86_400
 
-Lives = dict[str, RequestLife]
+Lifecycles = dict[str, RequestLifecycle]
 
 
 class RouterService(AdminCalls):
@@ -41,13 +41,13 @@ class RouterService(AdminCalls):
         config: Config,
         fleet: Fleet,
         dispatcher: Dispatcher,
-        links: Links,
+        connections: WorkerConnections,
         monitor: Monitor,
         metrics_url: str,
     ) -> None:
-        self._fleet, self._links, self._metrics_url = fleet, links, metrics_url
+        self._fleet, self._connections, self._metrics_url = fleet, connections, metrics_url
         self._config, self._dispatcher, self._monitor = config, dispatcher, monitor
-        self._public: Lives = {}
+        self._public: Lifecycles = {}
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[pb.Output]:
         if refused := _GATEWAY_FIELDS & {field.name for field, _ in request.ListFields()}:
@@ -55,7 +55,7 @@ class RouterService(AdminCalls):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
         request.request_id = request.request_id or secrets.token_hex(8)
         outbox = Outbox[pb.Output | Token]()
-        life = self._begin(request, self._public, outbox.put)
+        lifecycle = self._begin(request, self._public, outbox.put)
         try:
             async for outputs in outbox.batches():
                 for output in map(as_output, outputs):
@@ -65,23 +65,23 @@ class RouterService(AdminCalls):
                     if output.finish:
                         return
         finally:
-            if life:
-                life.cancel()
+            if lifecycle:
+                lifecycle.cancel()
 
     async def Cancel(
         self, request: router_pb2.CancelRequest, context: Any
     ) -> router_pb2.CancelResponse:
-        if life := self._public.get(request.request_id):
-            life.cancel()
-        return router_pb2.CancelResponse(cancelled=life is not None)
+        if lifecycle := self._public.get(request.request_id):
+            lifecycle.cancel()
+        return router_pb2.CancelResponse(cancelled=lifecycle is not None)
 
     async def GetCluster(
         self, request: router_pb2.GetClusterRequest, context: Any
     ) -> router_pb2.Cluster:
         workers = self._fleet.statuses()
         for status in workers:
-            status.costs.update(self._dispatcher.survey.costs(status.id))
-        silent = set(self._links.addresses) - {worker.address for worker in workers}
+            status.costs.update(self._dispatcher.cluster.costs(status.id))
+        silent = set(self._connections.addresses) - {worker.address for worker in workers}
         workers += [
             router_pb2.WorkerStatus(id=address, address=address, state="connecting")
             for address in sorted(silent)
@@ -96,15 +96,15 @@ class RouterService(AdminCalls):
         self, request_iterator: AsyncIterator[router_pb2.RelayRequests], context: Any
     ) -> AsyncIterator[router_pb2.RelayOutputs]:
         outbox = Outbox[pb.Output | Token]()
-        lives: Lives = {}
+        lifecycles: Lifecycles = {}
 
         async def read() -> None:
             async for batch in request_iterator:
                 for request in batch.requests:
-                    self._begin(request, lives, outbox.put)
+                    self._begin(request, lifecycles, outbox.put)
                 for request_id in batch.cancels:
-                    if life := lives.get(request_id):
-                        life.cancel()
+                    if lifecycle := lifecycles.get(request_id):
+                        lifecycle.cancel()
 
         reader = asyncio.create_task(read())
         reader.add_done_callback(lambda _: outbox.close())
@@ -114,14 +114,17 @@ class RouterService(AdminCalls):
                 yield pack_outputs(outputs)
         finally:
             reader.cancel()
-            for life in list(lives.values()):
-                life.cancel()
+            for lifecycle in list(lifecycles.values()):
+                lifecycle.cancel()
 
     def _begin(
-        self, request: pb.GenerateRequest, lives: Lives, send: Callable[[pb.Output | Token], None]
-    ) -> RequestLife | None:
+        self,
+        request: pb.GenerateRequest,
+        lifecycles: Lifecycles,
+        send: Callable[[pb.Output | Token], None],
+    ) -> RequestLifecycle | None:
         if problem := _normalise(request) or (
-            request.request_id in lives and "request_id is in use"
+            request.request_id in lifecycles and "request_id is in use"
         ):
             send(error_output(request.request_id, pb.Error.INVALID, problem))
             return None
@@ -130,13 +133,15 @@ class RouterService(AdminCalls):
         def emit(output: pb.Output | Token) -> None:
             meter.observe(output)
             if not isinstance(output, tuple) and output.finish:
-                del lives[request.request_id]
+                del lifecycles[request.request_id]
             send(output)
 
-        life = RequestLife(request, self._fleet, self._dispatcher, emit, meter, self._config.health)
-        lives[request.request_id] = life
-        life.start()
-        return life
+        lifecycle = RequestLifecycle(
+            request, self._fleet, self._dispatcher, emit, meter, self._config.health
+        )
+        lifecycles[request.request_id] = lifecycle
+        lifecycle.start()
+        return lifecycle
 
 
 def _normalise(request: pb.GenerateRequest) -> str | None:

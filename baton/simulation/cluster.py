@@ -20,9 +20,9 @@ from cluster_api.proto.worker_pb2 import PullResult
 from decode_worker.policy import StreamFirstPolicy
 from engine_host.step_policy import StepPolicy
 from kv_transfer.scheduler.retention import Reason, plan_cuts, plan_rungs
-from router.dispatch import Dispatcher, Ticket
-from router.fleet import Fleet
-from router.plans import Plan
+from router.scheduling.dispatcher import Dispatcher, Ticket
+from router.scheduling.types import Plan
+from router.workers.fleet import Fleet
 
 _FIRST_OUTPUT = pb.Output(token_ids=[0])
 

@@ -12,7 +12,7 @@ from baton.simulation.job import Job
 from baton.simulation.store import Store
 from cluster_api.proto.worker_pb2 import Command, Hello, Report, Step
 from engine_host.step_policy import PendingPrompt, StepInputs, StepPolicy
-from router.fleet import Fleet, Worker
+from router.workers.fleet import Fleet, WorkerHandle
 
 # Steps that only decode are simulated in runs of at most this long, with one report for each.
 _RUN_SECONDS = 1.0
@@ -31,7 +31,7 @@ class SimulatedEngine:
         fleet: Fleet,
     ) -> None:
         self.machine, self._policy, self._clock, self._fleet = machine, policy, clock, fleet
-        self.worker = Worker(hello.worker_id, hello, self._obey)
+        self.worker = WorkerHandle(hello.worker_id, hello, self._obey)
         state_bytes = machine.state_bytes // machine.num_ranks
         sizes = machine.row_bytes, state_bytes, machine.block_tokens
         self.store = Store(machine.capacity_bytes, *sizes)

@@ -11,7 +11,7 @@ from cluster_api.config.load import read_settings
 from cluster_api.config.section import Bytes, Section
 from cluster_api.errors import UserError
 from cluster_api.proto.worker_pb2 import Hello, Step
-from router.cost import Link, Speed, amounts_of
+from router.cost.model import Speed, TransferCost, amounts_of
 
 _Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -60,10 +60,10 @@ class Machine(Section):
         kernels = sum(map(mul, self.speed, amounts_of(step)))
         return kernels, self.launch_seconds if step.num_chunks else 0.0
 
-    def link(self, is_pool: bool) -> Link:
+    def link(self, is_pool: bool) -> TransferCost:
         if is_pool:
-            return Link(self.pool_seconds, self.pool_byte_seconds)
-        return Link(self.pull_seconds, self.pull_byte_seconds)
+            return TransferCost(self.pool_seconds, self.pool_byte_seconds)
+        return TransferCost(self.pull_seconds, self.pull_byte_seconds)
 
     @property
     def context_tokens(self) -> int:

@@ -8,8 +8,8 @@ from itertools import count
 from baton.simulation.engine import SimulatedEngine
 from baton.simulation.keys import SpanKeys
 from cluster_api.proto.generation_pb2 import Output
-from router.plans import Plan
-from router.ticket import Ticket
+from router.scheduling.ticket import Ticket
+from router.scheduling.types import Plan
 
 
 class Policy(StrEnum):

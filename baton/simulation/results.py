@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cluster_api.proto.generation_pb2 import Error
-from router.plans import Plan
+from router.scheduling.types import Plan
 
 
 @dataclass(slots=True)

@@ -28,7 +28,7 @@ from cluster_api.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer
 HOST, STEP_SECONDS, NUM_OUTPUT_TOKENS = "127.0.0.1", 0.02, 900
 
 
-class StandIn(WorkerServicer):
+class StandInWorker(WorkerServicer):
     def __init__(self, name: str, max_running: int) -> None:
         self._hello = Hello(worker_id=name, role="decode", max_running=max_running)
 
@@ -87,7 +87,7 @@ async def main(num_workers: int, num_streams: int) -> None:
     (port, *_), servers, flags = free_ports(HOST, 1), [], []
     for number in range(num_workers):
         servers.append(server := grpc.aio.server())
-        add_WorkerServicer_to_server(StandIn(f"decode-{number}", num_streams), server)
+        add_WorkerServicer_to_server(StandInWorker(f"decode-{number}", num_streams), server)
         flags.append(f"--worker={HOST}:{server.add_insecure_port(f'{HOST}:0')}")
         await server.start()
     command = [sys.executable, "-m", "baton", "router", f"--port={port}", *flags]

@@ -17,9 +17,9 @@ from cluster_api.heap import collect_seldom
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
 from cluster_api.proto.generation_pb2 import GenerateRequest
 from cluster_api.proto.worker_pb2 import Load, Report, SnapshotInfo
-from router.dispatch import Dispatcher, Ticket
-from router.fleet import Fleet, Worker
-from router.index import SnapshotIndex
+from router.prefix.index import SnapshotIndex
+from router.scheduling.dispatcher import Dispatcher, Ticket
+from router.workers.fleet import Fleet, WorkerHandle
 
 NUM_ENTRIES, NUM_TURN_TOKENS = 1_000_000, 650
 RANDOM = np.random.default_rng(0)
@@ -58,10 +58,10 @@ def time_placement(
     for number in range(num_workers):
         role = "decode" if number % 4 else "prefill"
         hello = getattr(hardware, role).hello(f"{role}-{number}", role)
-        fleet.join(worker := Worker("", hello, lambda command: None))
+        fleet.join(worker := WorkerHandle("", hello, lambda command: None))
         load = Load(num_running=int(RANDOM.integers(40 if number % 4 else 2)))
         fleet.on_report(worker, Report(hello=hello, stored=[prefix], load=load))
-    fill(dispatcher.survey.index, list(fleet.workers), 400 * num_workers)
+    fill(dispatcher.cluster.index, list(fleet.workers), 400 * num_workers)
     decoders = [worker for worker in fleet.serving() if worker.hello.role == "decode"]
     histories = [shared + draw(num_tokens * 4 // 5 - NUM_TURN_TOKENS) for _ in range(num_sessions)]
     for number, history in enumerate(histories):

@@ -17,7 +17,7 @@ _MAX_FACTOR = 2.0
 _STEP_WEIGHT = 0.1
 
 
-class Targets(NamedTuple):
+class ScalingTargets(NamedTuple):
     """With no targets set, a backlog should clear in ten seconds, and any pace will do."""
 
     first_token_seconds: float = 10.0
@@ -71,7 +71,7 @@ class Reading(NamedTuple):
 
 
 class DemandMeter:
-    def __init__(self, targets: Targets, window_seconds: float) -> None:
+    def __init__(self, targets: ScalingTargets, window_seconds: float) -> None:
         self._targets, self._window_seconds = targets, window_seconds
         self.averages = {(role, name): 0.0 for role, names in SIGNALS.items() for name in names}
         self._num_arrived = self._num_refused = self._queue_ratio = 0.0

@@ -8,10 +8,10 @@ from prometheus_client import Gauge
 from cluster_api.config import Config
 from cluster_api.proto.activity_pb2 import PoolSize
 from cluster_api.proto.worker_pb2 import Command, Report
-from router.autoscale.demand import SIGNALS, DemandMeter, Intake, Reading, StepTally, Targets
+from router.autoscale.demand import SIGNALS, DemandMeter, Intake, Reading, ScalingTargets, StepTally
 from router.autoscale.roles import Pool, RoleBalancer, pick_mover
 from router.autoscale.sizing import PoolSizer
-from router.fleet import Fleet, Worker
+from router.workers.fleet import Fleet, WorkerHandle
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ DEMAND = Gauge("baton_demand_workers", "A pool's load, in full workers", ["role"
 class Autoscaler:
     """Sizes count a data-parallel group as one worker, as a launcher does."""
 
-    def __init__(self, config: Config, targets: Targets, fleet: Fleet, now: float) -> None:
+    def __init__(self, config: Config, targets: ScalingTargets, fleet: Fleet, now: float) -> None:
         settings = self._settings = config.autoscale
         self._fleet, self._targets, self._updated_at = fleet, targets, now
         self._bounds = {
@@ -41,11 +41,11 @@ class Autoscaler:
         self._publish()
         fleet.watchers.append(self)
 
-    def on_report(self, worker: Worker, report: Report) -> None:
+    def on_report(self, worker: WorkerHandle, report: Report) -> None:
         if report.HasField("step"):
             self._steps[worker.id].add(report.step, self._targets.inter_token_seconds)
 
-    def on_leave(self, worker: Worker) -> None:
+    def on_leave(self, worker: WorkerHandle) -> None:
         self._steps.pop(worker.id, None)
 
     def update(self, now: float, intake: Intake) -> None:
@@ -67,7 +67,7 @@ class Autoscaler:
             if role := self._balancer.update(pools, now):
                 self._move_one(serving, role)
 
-    def _move_one(self, serving: list[Worker], role: str) -> None:
+    def _move_one(self, serving: list[WorkerHandle], role: str) -> None:
         if mover := pick_mover([worker.hello for worker in serving], role):
             logger.info("asking %r to become a %s worker", mover.worker_id, role)
             self._fleet.workers[mover.worker_id].send(Command(set_role=role))
@@ -82,5 +82,5 @@ class Autoscaler:
             DEMAND.labels(*labels).set(average)
 
 
-def _domain(worker: Worker) -> str:
+def _domain(worker: WorkerHandle) -> str:
     return worker.hello.failure_domain or worker.id

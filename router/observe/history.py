@@ -20,7 +20,7 @@ class _Mark(NamedTuple):
     inter_token: list[int]
 
 
-class History:
+class TrafficHistory:
     """Keeps running totals at each mark, so that any two marks give an interval."""
 
     def __init__(self) -> None:

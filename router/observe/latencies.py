@@ -11,7 +11,7 @@ from prometheus_client.utils import floatToGoString
 BOUNDS = tuple(round(d * 10.0**e, 6) for e in range(-3, 3) for d in (1, 1.5, 2, 3, 4, 5, 7.5))
 
 
-class Latencies(Collector):
+class LatencyHistogram(Collector):
     """Has no lock: one thread adds, and a scrape copies the counts in one step."""
 
     def __init__(self, name: str, documentation: str) -> None:

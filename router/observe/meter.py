@@ -10,14 +10,14 @@ from cluster_api.proto.worker_pb2 import PullResult
 from cluster_api.tokens import Token
 from cluster_api.tracing import Span
 from router.observe import metrics
-from router.observer import LifeObserver, MoveReason
+from router.request.observer import LifecycleObserver, MoveReason
 
 _MAX_TEXT = 200
 _MAX_PLACEMENTS = 8
 _PREDICTIONS = {-1: "under", 0: "exact", 1: "over"}
 
 
-class RequestMeter(LifeObserver):
+class RequestMeter(LifecycleObserver):
     def __init__(self, request: pb.GenerateRequest, totals: Counter[str]) -> None:
         """Sets the request's `traceparent`, so that workers' spans hang from the router's."""
         self._totals, self._span = totals, Span("route", request.traceparent)

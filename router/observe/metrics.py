@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from prometheus_client import REGISTRY, Counter, Gauge
 
 from cluster_api.proto import generation_pb2 as pb
-from router.observe.latencies import Latencies
+from router.observe.latencies import LatencyHistogram
 
 FINISHES = {number: name.removeprefix("FINISH_").lower() for name, number in pb.Finish.items()}
 ERROR_CODES = {number: name.lower() for name, number in pb.Error.Code.items()}
@@ -20,8 +20,8 @@ def _counter(name: str, documentation: str, label: str, values: Iterable[str]) -
     return counter
 
 
-def _latencies(name: str, documentation: str) -> Latencies:
-    latencies = Latencies(name, documentation)
+def _latencies(name: str, documentation: str) -> LatencyHistogram:
+    latencies = LatencyHistogram(name, documentation)
     REGISTRY.register(latencies)
     return latencies
 

@@ -7,12 +7,12 @@ from cluster_api.config import Config
 from cluster_api.proto.activity_pb2 import Activity, FleetEvent
 from cluster_api.proto.generation_pb2 import GenerateRequest
 from cluster_api.proto.worker_pb2 import Report
-from router.autoscale.demand import Intake, Targets
+from router.autoscale.demand import Intake, ScalingTargets
 from router.autoscale.scaler import Autoscaler
-from router.fleet import Fleet, Worker
 from router.observe import metrics
-from router.observe.history import History
+from router.observe.history import TrafficHistory
 from router.observe.meter import RequestMeter
+from router.workers.fleet import Fleet, WorkerHandle
 
 _TICK_SECONDS = 1.0
 _NUM_REQUESTS = 100
@@ -22,11 +22,13 @@ _STATES = ("ready", "draining", "unhealthy")
 
 class Monitor:
     def __init__(self, config: Config, fleet: Fleet, now: float) -> None:
-        targets = config.admission.model_dump(include=set(Targets._fields), exclude_none=True)
+        targets = config.admission.model_dump(
+            include=set(ScalingTargets._fields), exclude_none=True
+        )
         for name, seconds in targets.items():
             metrics.TARGETS.labels(name.removesuffix("_seconds")).set(seconds)
-        self._model, self._fleet, self._history = config.model_name, fleet, History()
-        self._scaler = Autoscaler(config, Targets(**targets), fleet, now)
+        self._model, self._fleet, self._history = config.model_name, fleet, TrafficHistory()
+        self._scaler = Autoscaler(config, ScalingTargets(**targets), fleet, now)
         self._ticked_at = now
         self._meters: deque[RequestMeter] = deque(maxlen=_NUM_REQUESTS)
         self._events: deque[FleetEvent] = deque(maxlen=_NUM_EVENTS)
@@ -72,7 +74,7 @@ class Monitor:
             if size.wanted != num_before:
                 self._note(f"the {size.role} pool wants {size.wanted}, not {num_before}")
 
-    def on_report(self, worker: Worker, report: Report) -> None:
+    def on_report(self, worker: WorkerHandle, report: Report) -> None:
         if report.HasField("hello"):
             before, role = self._roles.get(worker.id), report.hello.role
             self._roles[worker.id] = role
@@ -82,7 +84,7 @@ class Monitor:
                 metrics.ROLE_CHANGES.labels(role).inc()
                 self._note(f"{worker.id} changed from {before} to {role}")
 
-    def on_leave(self, worker: Worker) -> None:
+    def on_leave(self, worker: WorkerHandle) -> None:
         self._roles.pop(worker.id, None)
         cause = "unhealthy" if worker.fault else "drained" if worker.is_draining else "lost"
         metrics.DEPARTURES.labels(cause).inc()

@@ -2,16 +2,16 @@ import pytest
 
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.proto.generation_pb2 import ROUTE_AUTO, ROUTE_DISAGGREGATED, ROUTE_LOCAL
-from router.cost import Link, Speed
-from router.index import POOL_PREFIX, Resumable
+from router.cost.model import Speed, TransferCost
 from router.placement import place
-from router.plans import Need, WorkerView
+from router.prefix.index import POOL_PREFIX, Resumable
+from router.scheduling.types import PlacementRequest, WorkerView
 
 K3 = {
     "group": "g",
     "speed": Speed(0.01, 5e-5, 1.8e-10, 3e-4, 4.6e-9),
-    "peer": Link(0.005, 1 / 25e9),
-    "pool": Link(0.01, 1 / 12e9),
+    "peer": TransferCost(0.005, 1 / 25e9),
+    "pool": TransferCost(0.01, 1 / 12e9),
     "row_bytes": 27_648,
     "state_bytes": 449_372_160,
     "step_tokens": 8192,
@@ -20,7 +20,7 @@ K3 = {
 POOL = POOL_PREFIX + "g"
 BUSY = {"num_streams": 40, "stream_seconds": 0.03}
 SWAMPED = {"num_prefills": 8, "backlog_seconds": 30.0}
-SLOW_LINK = {"peer": Link(0.005, 1 / 1e7)}
+SLOW_LINK = {"peer": TransferCost(0.005, 1 / 1e7)}
 
 
 def plan_for(workers, num_tokens, held=(), route=ROUTE_AUTO, sources=(), rows=(), **config):
@@ -28,7 +28,7 @@ def plan_for(workers, num_tokens, held=(), route=ROUTE_AUTO, sources=(), rows=()
         return WorkerView(name, "prefill" if name[0] == "p" else "decode", **K3 | fields)
 
     resumable = {holder: Resumable(length, b"k") for holder, length in dict(held).items()}
-    need = Need(num_tokens, 300, route, resumable, dict(rows))
+    need = PlacementRequest(num_tokens, 300, route, resumable, dict(rows))
     views = [view(*worker) for worker in workers.items()]
     return place(views, need, AdmissionConfig(**config), [view(name, {}) for name in sources])
 
@@ -128,7 +128,7 @@ def test_a_route_that_cannot_be_taken_falls_back_and_says_so(workers, size):
 def test_a_prefill_worker_pulls_the_last_answer_even_if_computing_it_were_a_little_faster(
     num_answer_tokens,
 ):
-    tcp = {"peer": Link(0.006, 3.6e-9), "state_bytes": 39_000_000, "row_bytes": 2304}
+    tcp = {"peer": TransferCost(0.006, 3.6e-9), "state_bytes": 39_000_000, "row_bytes": 2304}
     held = {"p": 20_000, "d": 20_000 + num_answer_tokens}
     plan = plan_for({"p": tcp, "d": tcp}, 22_000, held, ROUTE_DISAGGREGATED)
     assert outline(plan) == ("p", "d", "d", held["d"])

@@ -8,8 +8,8 @@ from cluster_api.config.admission import AdmissionConfig
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys, pack_tokens
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import Hello, Report, SnapshotInfo, Step
-from router.dispatch import Dispatcher, Ticket
-from router.fleet import Fleet, Worker
+from router.scheduling.dispatcher import Dispatcher, Ticket
+from router.workers.fleet import Fleet, WorkerHandle
 
 
 def text(length, seed=0):
@@ -22,7 +22,7 @@ def snapshot(tokens, salt=""):
     return SnapshotInfo(key=keys.at(len(tokens)), anchor=anchor, num_tokens=len(tokens))
 
 
-class Call:
+class RoutedCall:
     def __init__(self, request):
         self.request, self.plans, self.error = request, [], None
         self.ticket = Ticket(
@@ -50,7 +50,7 @@ class Desk:
         sizes = {"max_tokens": 131_072, "row_bytes_per_token": 1152, "state_bytes": 2_400_000}
         steps = {"max_step_tokens": 1024 if role == "prefill" else 512, "max_running": 64}
         hello = Hello(worker_id=name, role=role, **sizes | steps | fields)
-        self.fleet.join(Worker(name, hello, self.commands.setdefault(name, []).append))
+        self.fleet.join(WorkerHandle(name, hello, self.commands.setdefault(name, []).append))
         self.report(name, hello=hello, sequence=1)
 
     def report(self, name, **fields):
@@ -58,7 +58,7 @@ class Desk:
 
     def calibrate(self, name):
         """Steps that take just as long as the router guessed."""
-        view = self.dispatcher.survey.ledgers[self.fleet.workers[name]].view
+        view = self.dispatcher.cluster.trackers[self.fleet.workers[name]].view
         count = view.step_tokens
         size = {"num_prefill_tokens": count, "num_prefill_pairs": count * count // 2}
         for _ in range(3):
@@ -68,7 +68,7 @@ class Desk:
         self.report(name, stored=[snapshot(tokens)])
 
     def ask(self, tokens, **fields):
-        call = Call(pb.GenerateRequest(packed_token_ids=pack_tokens(tokens), **fields))
+        call = RoutedCall(pb.GenerateRequest(packed_token_ids=pack_tokens(tokens), **fields))
         self.dispatcher.submit(call.ticket)
         return call
 

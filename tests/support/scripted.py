@@ -9,10 +9,10 @@ from cluster_api.keys import pack_tokens
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import Canary, Hello, PullResult, Report
 from cluster_api.tokens import as_output, is_bare
-from router.drain import tend_drains
-from router.fleet import Fleet, Worker
-from router.health import Health
-from router.life import RequestLife
+from router.request.lifecycle import RequestLifecycle
+from router.workers.drain import advance_drains
+from router.workers.fleet import Fleet, WorkerHandle
+from router.workers.health import HealthChecker
 
 
 def right_answer(length):
@@ -64,7 +64,7 @@ class ScriptedWorker:
         self.attempts, self.leases = {}, set()
         self.hello = Hello(worker_id=name, role=role, first_canary=first_canary, traits=traits)
         self.hello.failure_domain = domain or name
-        self.handle = Worker(f"{name}:1", self.hello, self.commands.append)
+        self.handle = WorkerHandle(f"{name}:1", self.hello, self.commands.append)
         fleet.join(self.handle)
         fleet.on_report(self.handle, Report(hello=self.hello))
 
@@ -184,9 +184,9 @@ class ScriptedDispatcher:
 
 
 @dataclass
-class Client:
+class ScriptedClient:
     num_wanted: int
-    life: RequestLife = None
+    life: RequestLifecycle = None
     outputs: list = field(default_factory=list)
 
     def receive(self, item):
@@ -205,7 +205,7 @@ class Stage:
     def __init__(self, **health):
         self.config, self.clock = HealthConfig(**health), ManualClock()
         self.fleet, self.dispatcher = Fleet(), ScriptedDispatcher()
-        self.health = Health(self.config, self.fleet, self.clock.now)
+        self.health = HealthChecker(self.config, self.fleet, self.clock.now)
         self.workers = {}
 
     def add(self, name, role="decode", **options):
@@ -219,18 +219,18 @@ class Stage:
         return {status.id: status.state for status in self.fleet.statuses()}
 
     def ask(self, max_tokens=5, **fields):
-        client = Client(max_tokens)
+        client = ScriptedClient(max_tokens)
         request = pb.GenerateRequest(request_id="r", packed_token_ids=pack_tokens([1, 2]), **fields)
         request.sampling.max_tokens = max_tokens
         parts = request, self.fleet, self.dispatcher, client.receive
-        client.life = RequestLife(*parts, config=self.config, clock=self.clock)
+        client.life = RequestLifecycle(*parts, config=self.config, clock=self.clock)
         client.life.start()
         return client
 
     def tick(self, seconds=0.5):
         self.clock.advance(seconds)
         self.health.tick(self.clock.now)
-        tend_drains(self.fleet)
+        advance_drains(self.fleet)
 
     def run(self, seconds, frozen=()):
         for _ in range(round(2 * seconds)):

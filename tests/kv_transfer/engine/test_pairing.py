@@ -6,7 +6,7 @@ import pytest
 
 from cluster_api.errors import UserError
 from kv_transfer.layout import fingerprint
-from router.fleet import describe_differences
+from router.workers.fleet import describe_differences
 
 pytestmark = pytest.mark.engine
 

@@ -1,9 +1,9 @@
 import pytest
 
 from cluster_api.proto.worker_pb2 import Hello, Load, Step
-from router.autoscale.demand import DemandMeter, Intake, Reading, StepTally, Targets
+from router.autoscale.demand import DemandMeter, Intake, Reading, ScalingTargets, StepTally
 
-TARGETS = Targets(first_token_seconds=2, inter_token_seconds=0.05)
+TARGETS = ScalingTargets(first_token_seconds=2, inter_token_seconds=0.05)
 PREFILL, DECODE = Hello(role="prefill", max_running=32), Hello(role="decode", max_running=100)
 
 

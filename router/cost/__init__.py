@@ -1,0 +1,1 @@
+"""What steps and transfers cost in seconds, learnt from the workers' reports."""

@@ -1,0 +1,1 @@
+"""Which prefixes the cluster holds, and which it has seen."""

@@ -1,0 +1,1 @@
+"""One request: its state machine, its attempts on workers and its retry budget."""

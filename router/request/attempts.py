@@ -1,0 +1,97 @@
+"""What one request holds on workers: its attempts and its leases."""
+
+import secrets
+
+from cluster_api.proto import generation_pb2 as pb
+from cluster_api.proto.snapshot_pb2 import Offer
+from cluster_api.proto.worker_pb2 import Command, Export, Pull, Submit
+from router.placement import Plan
+from router.workers.fleet import AttemptListener, Fleet, WorkerHandle
+
+
+class RequestAttempts:
+    """Keeps each worker's `attempts` and `leases` in step with its own."""
+
+    def __init__(self, listener: AttemptListener, fleet: Fleet) -> None:
+        self._listener, self._fleet = listener, fleet
+        self.attempts: dict[str, WorkerHandle] = {}
+        self.leases: dict[str, WorkerHandle] = {}
+        """By the id of the attempt that pulls; the worker is the one that offers."""
+        self.decode_id = ""
+
+    @property
+    def decode_worker(self) -> WorkerHandle | None:
+        return self.attempts.get(self.decode_id)
+
+    @property
+    def computing_worker(self) -> WorkerHandle | None:
+        """The prefill worker until its attempt ends, then the decode worker."""
+        return next(iter(self.attempts.values()), None)
+
+    def submit_plan(self, plan: Plan, request: pb.GenerateRequest) -> None:
+        workers, self.decode_id = self._fleet.workers, _new_id()
+        first = Submit(attempt_id=_new_id() if plan.prefill else self.decode_id, request=request)
+        if plan.source:
+            first.pull.num_tokens = plan.source.snapshot.num_tokens
+            first.pull.source = pb.Reuse.POOL if plan.source.is_pool else pb.Reuse.PEER
+        if plan.source and not plan.source.is_pool:
+            export = Export(lease_id=first.attempt_id, key=plan.source.snapshot.key)
+            self._lease(first.attempt_id, workers[plan.source.holder]).send(Command(export=export))
+        if plan.prefill:
+            first.export_lease_id = self.decode_id
+            self._submit(first, self._lease(self.decode_id, workers[plan.prefill]))
+            # Sent now, so that the decode worker reserves memory and pulls rows as they come.
+            num_tokens = len(request.packed_token_ids) // 4 + len(request.output_token_ids)
+            pull = Pull(num_tokens=num_tokens - 1, source=pb.Reuse.PEER)
+            second = Submit(attempt_id=self.decode_id, request=request, pull=pull)
+            self._submit(second, workers[plan.decode])
+        else:
+            self._submit(first, workers[plan.decode])
+
+    def forward_offer(self, offer: Offer) -> None:
+        if puller := self.attempts.get(offer.lease_id):
+            puller.send(Command(offer=offer))
+
+    def forget(self, attempt_id: str) -> None:
+        """For an attempt that has ended by itself."""
+        del self.attempts.pop(attempt_id).attempts[attempt_id]
+        self.release(attempt_id)
+
+    def abort(self, attempt_id: str) -> None:
+        self.attempts[attempt_id].send(Command(abort=attempt_id))
+        self.forget(attempt_id)
+
+    def release(self, lease_id: str) -> None:
+        if worker := self.leases.pop(lease_id, None):
+            del worker.leases[lease_id]
+            worker.send(Command(release=lease_id))
+
+    def fail_lease(self, lease_id: str, reason: str) -> None:
+        """The worker that was to pull computes the tokens instead."""
+        self.release(lease_id)
+        self.forward_offer(Offer(lease_id=lease_id, error=reason))
+
+    def leave_worker(self, worker: WorkerHandle) -> None:
+        for attempt_id in [i for i, each in self.attempts.items() if each is worker]:
+            self.abort(attempt_id)
+        for lease_id in [i for i, each in self.leases.items() if each is worker]:
+            self.fail_lease(lease_id, "the source was lost")
+
+    def abort_all(self, keep: str = "") -> None:
+        for attempt_id in [i for i in self.attempts if i != keep]:
+            self.abort(attempt_id)
+        for lease_id in list(self.leases):
+            self.release(lease_id)
+
+    def _submit(self, submit: Submit, worker: WorkerHandle) -> None:
+        self.attempts[submit.attempt_id] = worker
+        worker.attempts[submit.attempt_id] = self._listener
+        worker.send(Command(submit=submit))
+
+    def _lease(self, lease_id: str, worker: WorkerHandle) -> WorkerHandle:
+        self.leases[lease_id], worker.leases[lease_id] = worker, self._listener
+        return worker
+
+
+def _new_id() -> str:
+    return secrets.token_hex(8)

@@ -1,0 +1,225 @@
+"""The life of one request. It does no I/O: commands, outputs and timers go to callbacks.
+
+    waiting --plan--> running --last token, error, cancel, deadline, spent budget--> ended
+       ^                 |
+       +-----------------+  its decode worker is lost, or suspends it
+
+    while running:  source --offer--> prefill --offers--> decode --outputs--> client
+
+Source and prefill are both optional, and both only save time: if either fails, the next in line
+gets an offer with an error, and computes the tokens itself. If the decode worker fails, the request
+is placed again with the tokens that it has produced.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from cluster_api.config.health import HealthConfig
+from cluster_api.errors import error_output
+from cluster_api.proto import generation_pb2 as pb
+from cluster_api.proto.snapshot_pb2 import Offer
+from cluster_api.proto.worker_pb2 import Command, PullResult
+from cluster_api.tokens import Token, as_output
+from router.placement import Plan
+from router.request.attempts import RequestAttempts
+from router.request.first_token import FirstTokenStats
+from router.request.observer import LifecycleObserver, MoveReason
+from router.request.retry_budget import RetryBudget
+from router.scheduling.dispatcher import Dispatcher, Ticket
+from router.workers.fleet import Fleet, WorkerHandle
+
+_RETRY_SECONDS = 0.1
+# For workers to join again, if it was only this router that lost its connections.
+_REJOIN_SECONDS = 2.0
+_TRANSIENT = (pb.Error.UNAVAILABLE, pb.Error.OVERLOADED)
+_DEFAULTS, _NO_OBSERVER = HealthConfig(), LifecycleObserver()
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class LoopClock(Protocol):
+    """An event loop is one."""
+
+    def time(self) -> float: ...
+    def call_later(self, delay: float, callback: Callable[[], object], /) -> Timer: ...
+
+
+class RequestLifecycle:
+    def __init__(
+        self,
+        request: pb.GenerateRequest,
+        fleet: Fleet,
+        dispatcher: Dispatcher,
+        emit: Callable[[pb.Output | Token], None],
+        observer: LifecycleObserver = _NO_OBSERVER,
+        config: HealthConfig = _DEFAULTS,
+        clock: LoopClock | None = None,
+    ) -> None:
+        """`emit` gets every output, of which exactly one, the last, has a finish."""
+        self._request, self._fleet, self._dispatcher = request, fleet, dispatcher
+        self._emit, self._observer, self._config = emit, observer, config
+        self._clock: LoopClock = clock or asyncio.get_running_loop()
+        self._ticket = Ticket(request, self._on_plan, self._on_refusal)
+        self._attempts, self._budget = RequestAttempts(self, fleet), RetryBudget()
+        self._first_token = FirstTokenStats(request, self._clock.time())
+        self._deadline: Timer | None = None
+        self._retry: Timer | None = None
+        self._retry_until = float("-inf")
+        self._computing_since = 0.0
+        self._request_id, self._suspended_id = request.request_id, ""
+        self._steady_id: str | None = None
+        """The attempt whose tokens need only be noted and passed on."""
+        self._append_token = request.output_token_ids.append
+        self.has_ended = False
+
+    def start(self) -> None:
+        if seconds := self._request.timeout_seconds:
+            message = f"the request did not end within {seconds:g} s"
+            self._deadline = self._clock.call_later(
+                seconds, lambda: self._fail(pb.Error.DEADLINE, message)
+            )
+        if self._request.output_token_ids:
+            self._retry_until = self._clock.time() + self._config.failover_seconds
+        self._submit()
+
+    def cancel(self) -> None:
+        if not self.has_ended:
+            self._end(pb.Output(finish=pb.FINISH_CANCELLED))
+
+    def _submit(self) -> None:
+        self._ticket.is_suspect = not self._budget.is_whole
+        self._dispatcher.submit(self._ticket)
+
+    def _on_plan(self, plan: Plan) -> None:
+        self._computing_since = self._clock.time()
+        self._first_token.on_placed(self._computing_since)
+        self._attempts.submit_plan(plan, self._request)
+        placement = pb.Placement(
+            prefill_worker=plan.prefill or plan.decode,
+            decode_worker=plan.decode,
+            reason=plan.reason,
+            num_predicted_cached_tokens=plan.num_cached_tokens,
+        )
+        self._emit(pb.Output(request_id=self._request.request_id, placement=placement))
+
+    def _on_refusal(self, error: pb.Error) -> None:
+        """A new request can be told to come back later. One that has begun cannot, so it waits."""
+        may_retry = error.code in _TRANSIENT and self._clock.time() < self._retry_until
+        may_rejoin = self._fleet.seconds_since_loss < _REJOIN_SECONDS
+        if may_retry or (may_rejoin and error.code == pb.Error.UNAVAILABLE):
+            self._retry = self._clock.call_later(_RETRY_SECONDS, self._submit)
+        else:
+            self._end(pb.Output(finish=pb.FINISH_ERROR, error=error))
+
+    def on_offer(self, offer: Offer) -> None:
+        self._attempts.forward_offer(offer)
+
+    def on_pull(self, result: PullResult) -> None:
+        attempts = self._attempts
+        self._first_token.on_pull(result)
+        self._observer.on_pull(attempts.attempts[result.attempt_id].id, result)
+        attempts.release(result.attempt_id)
+        if result.attempt_id == attempts.decode_id and result.outcome != PullResult.PULLED:
+            was_prefilling = len(attempts.attempts) > 1
+            attempts.abort_all(keep=attempts.decode_id)
+            if was_prefilling:
+                self._on_prefill_over()
+
+    def on_token(self, attempt_id: str, token_id: int) -> None:
+        if attempt_id == self._steady_id:
+            self._append_token(token_id)
+            self._emit((self._request_id, token_id))
+        else:
+            self.on_output(as_output((attempt_id, token_id)))
+
+    def on_output(self, output: pb.Output) -> None:
+        if output.request_id != self._attempts.decode_id:
+            self._on_prefill_output(output)
+            return
+        if self._steady_id == self._attempts.decode_id and not output.finish:
+            self._request.output_token_ids.extend(output.token_ids)
+            output.request_id = self._request_id
+            self._emit(output)
+            return
+        if output.token_ids and self._budget.is_whole:
+            self._steady_id = output.request_id
+        if output.finish:
+            self._attempts.forget(output.request_id)
+        self._request.output_token_ids.extend(output.token_ids)
+        self._budget.note_progress(self._clock.time())
+        self._dispatcher.on_output(self._ticket, output)
+        self._first_token.stamp(output)
+        is_suspended = output.finish == pb.FINISH_SUSPENDED
+        if output.finish and not is_suspended:
+            self._end(output)
+            return
+        output.request_id, output.finish = self._request.request_id, pb.FINISH_NONE
+        self._emit(output)
+        if is_suspended:
+            self._move("drain")
+
+    def _on_prefill_output(self, output: pb.Output) -> None:
+        if not output.finish:
+            return
+        self._attempts.forget(output.request_id)
+        self._first_token.on_prefilled(output.reuse, self._clock.time())
+        if output.finish in (pb.FINISH_ERROR, pb.FINISH_SUSPENDED):
+            self._attempts.fail_lease(self._attempts.decode_id, "the prefill failed")
+        self._on_prefill_over()
+
+    def _on_prefill_over(self) -> None:
+        self._computing_since = self._clock.time()
+        self._observer.on_prefilled()
+        self._dispatcher.on_prefilled(self._ticket)
+
+    def on_worker_draining(self, worker: WorkerHandle) -> None:
+        """Called again and again. With nowhere to go, the answer goes on where it is."""
+        decode_id = self._attempts.decode_id
+        is_here = self._attempts.decode_worker is worker and self._suspended_id != decode_id
+        if is_here and self._fleet.has_successor(worker):
+            self._suspended_id = decode_id
+            worker.send(Command(suspend=decode_id))
+
+    def on_worker_lost(self, worker: WorkerHandle) -> None:
+        was_computing = self._attempts.computing_worker is worker
+        if was_computing:
+            self._steady_id = None  # the short path notes no progress, so it would never forgive
+            self._budget.refund(self._fleet.workers)
+            self._budget.charge(worker, self._clock.time() - self._computing_since)
+        if self._attempts.decode_worker is worker or (was_computing and self._budget.is_spent):
+            lost: MoveReason = "unhealthy" if worker.fault else "worker_lost"
+            self._move("drain" if worker.is_draining else lost)
+        else:
+            self._attempts.leave_worker(worker)
+            if was_computing:
+                self._on_prefill_over()
+
+    def _move(self, reason: MoveReason) -> None:
+        self._attempts.abort_all()
+        self._observer.on_move(reason)
+        self._retry_until = self._clock.time() + self._config.failover_seconds
+        if self._budget.is_spent:
+            self._retry = self._clock.call_later(_REJOIN_SECONDS, self._after_rejoin_wait)
+        else:
+            self._submit()
+
+    def _after_rejoin_wait(self) -> None:
+        self._budget.refund(self._fleet.workers)
+        if self._budget.is_spent:
+            self._fail(pb.Error.INTERNAL, "two workers failed while running this request")
+        else:
+            self._submit()
+
+    def _fail(self, code: "pb.Error.Code.ValueType", message: str) -> None:
+        self._end(error_output("", code, message))
+
+    def _end(self, output: pb.Output) -> None:
+        self.has_ended, output.request_id = True, self._request.request_id
+        for timer in filter(None, (self._deadline, self._retry)):
+            timer.cancel()
+        self._attempts.abort_all()
+        self._emit(output)
+        self._dispatcher.finish(self._ticket)

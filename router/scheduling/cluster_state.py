@@ -1,0 +1,150 @@
+"""What the router knows of the workers: their snapshots, speeds and loads."""
+
+import logging
+
+from cluster_api.config.admission import AdmissionConfig
+from cluster_api.proto.generation_pb2 import ROUTE_LOCAL
+from cluster_api.proto.worker_pb2 import Command, Report
+from router.cost.model import CostModel
+from router.placement import place
+from router.prefix.history import PromptHistory
+from router.prefix.index import POOL_PREFIX, Resumable, SnapshotIndex
+from router.scheduling.backlog import PendingPrefill
+from router.scheduling.ticket import QueueEntry
+from router.scheduling.types import PlacementRequest, Plan, WorkerView
+from router.scheduling.worker_load import DecodeReservation, WorkerLoadTracker
+from router.workers.fleet import Fleet, WorkerHandle
+
+logger = logging.getLogger(__name__)
+
+_NOTHING = Resumable(0, b"")
+# A decode worker takes memory for a handoff this many steps before its prefill ends.
+_RESERVE_STEPS = 2
+
+
+class ClusterState:
+    def __init__(self, config: AdmissionConfig, fleet: Fleet) -> None:
+        self._config, self._fleet = config, fleet
+        self.index, self.history = SnapshotIndex(), PromptHistory()
+        self.trackers: dict[WorkerHandle, WorkerLoadTracker] = {}
+        self._models: dict[tuple[str, int], CostModel] = {}
+
+    def views(self) -> list[WorkerView]:
+        """Of the workers that take new work."""
+        trackers = map(self.trackers.get, self._fleet.serving())
+        return [tracker.view for tracker in trackers if tracker]
+
+    def costs(self, worker_id: str) -> dict[str, float]:
+        """What it has learnt of a worker, under the names that the simulator reads."""
+        worker = self._fleet.workers.get(worker_id)
+        if worker is None or worker not in self.trackers:
+            return {}
+        view = self.trackers[worker].view
+        sizes = "row_bytes", "state_bytes", "num_ranks", "max_running", "step_tokens"
+        return {
+            **{f"{name}_seconds": s * view.slowdown for name, s in view.speed._asdict().items()},
+            "pull_seconds": view.peer.pull,
+            "pull_byte_seconds": view.peer.byte,
+            "pool_seconds": view.pool.pull,
+            "pool_byte_seconds": view.pool.byte,
+            **{name: getattr(view, name) for name in sizes},
+        }
+
+    def on_report(self, worker: WorkerHandle, report: Report, now: float) -> WorkerLoadTracker:
+        tracker = self.trackers.get(worker)
+        if tracker is None:
+            kind = worker.group, worker.hello.tensor_parallel_size
+            model = self._models[kind] = self._models.get(kind) or CostModel(worker.hello)
+            tracker = self.trackers[worker] = WorkerLoadTracker(
+                worker.hello, worker.group, model, now
+            )
+            self._link_neighbours(worker)
+        if report.HasField("hello"):
+            tracker.describe(report.hello)
+            self.index.forget(worker.id)
+        elif report.sequence and report.sequence != tracker.sequence + 1:
+            logger.warning("reports from %r were lost; asking for all its snapshots", worker.id)
+            self.index.forget(worker.id)
+            worker.send(Command(resync=True))
+        tracker.sequence = report.sequence
+        if report.evicted or report.stored:
+            self.index.update(worker.id, report.evicted, report.stored)
+        if report.unpooled or report.pooled:
+            self.index.update(POOL_PREFIX + worker.group, report.unpooled, report.pooled)
+        tracker.on_report(report, now)
+        return tracker
+
+    def on_leave(self, worker: WorkerHandle) -> None:
+        self.index.forget(worker.id)
+        if tracker := self.trackers.pop(worker, None):
+            gone = tracker.view
+            for view in (*gone.same_device, *gone.lockstep):
+                view.same_device = [other for other in view.same_device if other is not gone]
+                view.lockstep = [other for other in view.lockstep if other is not gone]
+
+    def _link_neighbours(self, worker: WorkerHandle) -> None:
+        """Introduce a newcomer to the workers that it slows down, and that slow it down."""
+        view, domain = self.trackers[worker].view, worker.hello.failure_domain
+        devices = set(worker.hello.devices)
+        for other, tracker in self.trackers.items():
+            if other is worker:
+                continue
+            if domain and domain == other.hello.failure_domain:
+                view.lockstep = [*view.lockstep, tracker.view]
+                tracker.view.lockstep = [*tracker.view.lockstep, view]
+            elif devices and not devices.isdisjoint(other.hello.devices):
+                view.same_device = [*view.same_device, tracker.view]
+                tracker.view.same_device = [*tracker.view.same_device, view]
+
+    def plan(
+        self, entry: QueueEntry, num_queued: int, is_new: bool
+    ) -> tuple[PlacementRequest, Plan | None]:
+        """The best plan as things stand. A new prompt enters the history."""
+        keys, request = entry.keys, entry.ticket.request
+        resumable = self.index.lookup(keys)
+        if is_new:
+            entry.seen = self.history.record(keys, max(resumable.values(), default=_NOTHING)[0])
+        if entry.is_scored:
+            need = PlacementRequest(
+                len(keys), entry.num_output_tokens, ROUTE_LOCAL, priority=request.priority
+            )
+        else:
+            rows = dict.fromkeys(self.index.holders(entry.seen.key), entry.seen.num_tokens)
+            size = len(keys), entry.num_output_tokens
+            route = ROUTE_LOCAL if entry.ticket.is_suspect else request.route
+            need = PlacementRequest(*size, route, resumable, rows, num_queued, request.priority)
+        views = self.views()
+        draining = [tracker.view for worker, tracker in self.trackers.items() if worker.is_draining]
+        if entry.ticket.weights is not None:
+            # An answer goes on with the weights that began it, while any worker has them.
+            same = {w.id for w in self.trackers if _weights(w) == entry.ticket.weights}
+            views = [view for view in views if view.id in same] or views
+        return need, place(views, need, self._config, draining)
+
+    def reserve(self, entry: QueueEntry, need: PlacementRequest, plan: Plan) -> None:
+        """Count a plan's work against its workers, and ask for states where prompts part."""
+        workers, start, end = self._fleet.workers, plan.num_cached_tokens, need.num_tokens
+        first, decode = (
+            self.trackers[workers[i]] for i in (plan.prefill or plan.decode, plan.decode)
+        )
+        is_long = end - start > _RESERVE_STEPS * first.view.step_tokens
+        shared = need.resumable.get(plan.decode, _NOTHING)
+        stream = DecodeReservation(end, shared, is_long and first is not decode)
+        entry.prefill, entry.stream = (
+            (first, PendingPrefill(need.priority, start, end)),
+            (decode, stream),
+        )
+        first.begin_prefill(entry.prefill[1])
+        decode.count_stream(stream, 1)
+        decode.count_unstarted(stream, 1)
+        if shared.num_tokens:
+            decode.count_returning(-1)
+        checkpoints = entry.ticket.request.checkpoints
+        for branch in self.history.branches(entry.keys, start):
+            if branch not in checkpoints:
+                checkpoints.append(branch)
+        entry.ticket.weights = _weights(workers[plan.decode])
+
+
+def _weights(worker: WorkerHandle) -> str:
+    return worker.hello.traits.get("weights", "")

@@ -1,0 +1,15 @@
+"""The router's side of a drain: move the streams, then let the worker go."""
+
+from cluster_api.proto.worker_pb2 import Command
+from router.workers.fleet import Fleet
+
+
+def advance_drains(fleet: Fleet) -> None:
+    """Call several times a second: a stream with nowhere to go moves once a successor joins."""
+    for worker in fleet.connected():
+        if not worker.is_draining:
+            continue
+        for listener in list(worker.attempts.values()):
+            listener.on_worker_draining(worker)
+        if not (worker.attempts or worker.leases):
+            worker.send(Command(dismiss=True))

@@ -1,0 +1,189 @@
+"""The workers that this router knows, and what it has in flight on them."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+from cluster_api.proto.generation_pb2 import Output
+from cluster_api.proto.router_pb2 import WorkerStatus
+from cluster_api.proto.snapshot_pb2 import Offer
+from cluster_api.proto.worker_pb2 import Command, Hello, Load, PullResult, Report
+from cluster_api.tokens import read_tokens
+
+logger = logging.getLogger(__name__)
+
+
+class AttemptListener(Protocol):
+    """Whoever started an attempt or took a lease."""
+
+    def on_output(self, output: Output) -> None: ...
+    def on_token(self, attempt_id: str, token_id: int) -> None: ...
+    def on_offer(self, offer: Offer) -> None: ...
+    def on_pull(self, result: PullResult) -> None: ...
+    def on_worker_draining(self, worker: "WorkerHandle") -> None: ...
+    def on_worker_lost(self, worker: "WorkerHandle") -> None: ...
+
+
+@dataclass(eq=False)
+class WorkerHandle:
+    address: str
+    hello: Hello
+    send: Callable[[Command], None]
+    load: Load = field(default_factory=Load)
+    attempts: dict[str, AttemptListener] = field(default_factory=dict)
+    leases: dict[str, AttemptListener] = field(default_factory=dict)
+    is_draining: bool = False
+    """It takes no new work, but still offers its snapshots."""
+    fault: str = ""
+    """Why it is out of rotation, if it is."""
+    silent_seconds: float = 0.0
+
+    @property
+    def id(self) -> str:
+        return self.hello.worker_id
+
+    @cached_property
+    def group(self) -> str:
+        return repr(sorted(self.hello.traits.items()))
+
+
+class FleetWatcher(Protocol):
+    """Whoever follows every worker. A worker's first report tells of its arrival."""
+
+    def on_report(self, worker: WorkerHandle, report: Report) -> None: ...
+    def on_leave(self, worker: WorkerHandle) -> None: ...
+
+
+class Fleet:
+    """To watchers and listeners, a worker that is condemned leaves, and joins again if pardoned."""
+
+    def __init__(self) -> None:
+        self.workers: dict[str, WorkerHandle] = {}
+        """Those that are trusted, draining ones included."""
+        self.watchers: list[FleetWatcher] = []
+        self.inspect: Callable[[WorkerHandle, Report], None] = lambda worker, report: None
+        """Sees every report first, and may condemn its worker."""
+        self.seconds_since_loss = float("inf")
+        """Of any worker. Whoever keeps time advances it."""
+        self._unhealthy: dict[str, WorkerHandle] = {}
+
+    def connected(self) -> list[WorkerHandle]:
+        return [*self.workers.values(), *self._unhealthy.values()]
+
+    def serving(self) -> list[WorkerHandle]:
+        """The workers that take new work."""
+        return [worker for worker in self.workers.values() if not worker.is_draining]
+
+    def has_successor(self, worker: WorkerHandle) -> bool:
+        """Whether another worker could go on with its answers. Tokens cross layouts."""
+        weights = worker.hello.traits.get("weights")
+        return any(other.hello.traits.get("weights") == weights for other in self.serving())
+
+    def join(self, worker: WorkerHandle) -> None:
+        self.workers[worker.id] = worker
+        logger.info("%r joined at %s", worker.id, worker.address)
+        if mismatch := self._mismatch(worker):
+            logger.warning("%r %s", worker.id, mismatch)
+
+    def leave(self, worker: WorkerHandle) -> None:
+        if self._unhealthy.pop(worker.id, None):
+            return
+        del self.workers[worker.id]
+        self.seconds_since_loss = 0.0
+        for watcher in self.watchers:
+            watcher.on_leave(worker)
+        level = logging.INFO if worker.is_draining else logging.WARNING
+        logger.log(level, "%r left%s", worker.id, worker.fault and f" rotation: {worker.fault}")
+        for listener in dict.fromkeys([*worker.attempts.values(), *worker.leases.values()]):
+            listener.on_worker_lost(worker)
+
+    def mark_unhealthy(self, worker: WorkerHandle, fault: str) -> None:
+        """Take it out of rotation, move its requests, and distrust what it has computed."""
+        worker.fault = fault
+        if worker.id in self._unhealthy:
+            return
+        # First, so that a request which moves cannot load what this worker wrote to the pool.
+        for other in self.connected():
+            if other.group == worker.group:
+                other.send(Command(distrust=worker.id))
+        self.leave(worker)
+        # Again, behind the aborts: each parks a state, which would then go to the pool.
+        worker.send(Command(distrust=worker.id))
+        self._unhealthy[worker.id] = worker
+
+    def mark_healthy(self, worker: WorkerHandle) -> None:
+        """It joins with its next hello, holding nothing from before."""
+        worker.fault = ""
+        worker.send(Command(distrust=worker.id))
+        worker.send(Command(resync=True))
+
+    def on_report(self, worker: WorkerHandle, report: Report) -> None:
+        """Watchers come first, so that a client's next turn finds what this one parked."""
+        self.inspect(worker, report)
+        if report.is_busy:
+            return
+        worker.load = report.load
+        worker.is_draining |= report.is_draining
+        if report.HasField("hello"):
+            worker.hello = report.hello
+            if not worker.fault and worker.id in self._unhealthy:
+                self.join(self._unhealthy.pop(worker.id))
+        if worker.id in self._unhealthy:
+            return
+        for watcher in self.watchers:
+            watcher.on_report(worker, report)
+        for offer in report.offers:
+            if listener := worker.leases.get(offer.lease_id):
+                listener.on_offer(offer)
+        for result in report.pulls:
+            if listener := worker.attempts.get(result.attempt_id):
+                listener.on_pull(result)
+        for attempt_id, token_id in read_tokens(report.tokens):
+            if listener := worker.attempts.get(attempt_id):
+                listener.on_token(attempt_id, token_id)
+        for output in report.outputs:
+            if listener := worker.attempts.get(output.request_id):
+                listener.on_output(output)
+
+    def statuses(self) -> list[WorkerStatus]:
+        return [
+            WorkerStatus(
+                id=worker.id,
+                role=worker.hello.role,
+                state=self._state(worker),
+                pid=worker.hello.pid,
+                running=len(worker.attempts),
+                address=worker.address,
+                detail=worker.fault or self._mismatch(worker),
+                block_size=worker.hello.block_size,
+                max_tokens=worker.hello.max_tokens,
+                traits=worker.hello.traits,
+                leased_bytes=worker.load.leased_bytes,
+                capacity_bytes=worker.load.capacity_bytes,
+                used_bytes=worker.load.used_bytes,
+                parked_bytes=worker.load.parked_bytes,
+                quarantined_bytes=worker.load.quarantined_bytes,
+            )
+            for worker in sorted(self.connected(), key=lambda worker: worker.id)
+        ]
+
+    def _state(self, worker: WorkerHandle) -> str:
+        if worker.id in self._unhealthy:
+            return "unhealthy"
+        return "draining" if worker.is_draining else "ready"
+
+    def _mismatch(self, worker: WorkerHandle) -> str:
+        for other in self.workers.values():
+            if differences := describe_differences(worker.hello.traits, other.hello.traits):
+                return f"does not pair with {other.id}: {differences}"
+        return ""
+
+
+def describe_differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+    return ", ".join(
+        f"{name} is {ours.get(name)!r}, not {theirs.get(name)!r}"
+        for name in sorted({*ours, *theirs})
+        if ours.get(name) != theirs.get(name)
+    )
