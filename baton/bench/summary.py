@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from baton.bench.replay import TurnResult
+from cluster_api.percentiles import Percentiles
 
 
 @dataclass(frozen=True)
@@ -20,14 +19,6 @@ class BenchTargets:
             and turn.first_token_seconds <= self.first_token_seconds
             and (turn.inter_token_seconds or 0.0) <= self.inter_token_seconds
         )
-
-
-@dataclass(frozen=True)
-class Percentiles:
-    p50: float
-    p90: float
-    p99: float
-    max: float
 
 
 @dataclass(frozen=True)
@@ -118,4 +109,4 @@ def _total(values: Iterable[int | None]) -> int | None:
 
 def _percentiles(values: Iterable[float | None]) -> Percentiles | None:
     given = [value for value in values if value is not None]
-    return Percentiles(*np.percentile(given, [50, 90, 99, 100]).tolist()) if given else None
+    return Percentiles.of(given) if given else None

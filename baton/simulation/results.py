@@ -1,11 +1,10 @@
 """What became of simulated requests, and the figures that sum them up."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-import numpy as np
-
+from cluster_api.percentiles import Percentiles
 from cluster_api.proto.generation_pb2 import Error
 from router.scheduling.types import Plan
 
@@ -45,16 +44,6 @@ class SimulationTargets(NamedTuple):
         )
 
 
-class Percentiles(NamedTuple):
-    p50: float
-    p90: float
-    p99: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Percentiles":
-        return cls(*np.percentile(values or [0.0], [50, 90, 99]).tolist())
-
-
 @dataclass(frozen=True)
 class SimulationSummary:
     num_requests: int
@@ -73,7 +62,7 @@ class SimulationSummary:
     moved_bytes: int
 
     def as_dict(self) -> dict[str, object]:
-        return {k: v._asdict() if isinstance(v, Percentiles) else v for k, v in vars(self).items()}
+        return asdict(self)
 
 
 def summarise(

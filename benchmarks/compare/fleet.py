@@ -9,8 +9,6 @@ from itertools import count
 from typing import Any
 from zlib import crc32
 
-import numpy as np
-
 from baton.bench.replay import TraceReplay, TurnResult
 from baton.bench.summary import BenchTargets, summarise
 from baton.bench.texts import Texts
@@ -18,6 +16,7 @@ from baton.bench.workload import Session
 from benchmarks.compare.parts import FEW_TOKENS, Row
 from benchmarks.compare.processes import Process, stop_all
 from benchmarks.compare.sessions import schedule
+from cluster_api.percentiles import percentile
 
 _TICK_SECONDS = 0.02
 
@@ -162,18 +161,14 @@ def judge_run(
     return {
         "turns": summary.num_turns - summary.num_failed,
         "good": summary.num_good,
-        "p50_ms": _percentile([1000 * wait for wait in waits], 50),
-        "p90_ms": _percentile([1000 * wait for wait in waits], 90),
+        "p50_ms": percentile([1000 * wait for wait in waits], 50),
+        "p90_ms": percentile([1000 * wait for wait in waits], 90),
         "total_rate": sum(turn.num_output_tokens for turn in turns) / seconds,
-        "slow_rate": _percentile(rates, 10),
-        "slow_whole_rate": _percentile(whole_rates, 10),
+        "slow_rate": percentile(rates, 10),
+        "slow_whole_rate": percentile(whole_rates, 10),
         "over_ideal": summary.reuse.computed_over_ideal,
         "failed": summary.num_failed,
     }
-
-
-def _percentile(values: Sequence[float], rank: int) -> float | None:
-    return float(np.percentile(values, rank)) if values else None
 
 
 async def _watch_loop(lags: list[float]) -> None:

@@ -21,9 +21,10 @@ from baton.bench.workload import Session, WorkloadTurn, synthetic_sessions
 from baton.client import GatewayClient
 from baton.simulation.hardware import measured_hardware
 from baton.simulation.replay import SimulatedClient
-from baton.simulation.results import Percentiles, SimulationTargets
+from baton.simulation.results import SimulationTargets
 from baton.simulation.scenario import ClusterShape, Scenario
 from cluster_api.config import Config
+from cluster_api.percentiles import Percentiles
 from tests.support.cluster import Cluster
 
 

@@ -14,10 +14,11 @@ from baton.simulation.cluster import ClusterSetup, SimulatedCluster
 from baton.simulation.hardware import Hardware, read_hardware
 from baton.simulation.policies import Policy
 from baton.simulation.replay import SimulatedClient, make_clients, replay
-from baton.simulation.results import Percentiles, SimulatedOutcome, SimulationTargets
+from baton.simulation.results import SimulatedOutcome, SimulationTargets
 from cluster_api.config import Config
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.config.worker import DecodeConfig
+from cluster_api.percentiles import Percentiles
 from cluster_api.proto.worker_pb2 import Step
 from engine_host.step_policy import Grants, StepInputs
 

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 from baton.bench.endpoint import Endpoint, Reply
+from cluster_api.percentiles import Percentiles
 from tests.support.cluster import Cluster
 
 NUM_PROMPT_TOKENS, NUM_OUTPUT_TOKENS, NUM_CLOSED_CLIENTS = 256, 4, 6
@@ -58,7 +59,7 @@ async def offer(endpoint: Endpoint, rate: float, seconds: float, target: float) 
         "good": good,
         "refused": len(refused),
         "failed": sum(bool(r.error) for r in replies) - len(refused),
-        "refusal_p50_seconds": float(np.median([r.ended_at - r.sent_at for r in refused] or [0])),
+        "refusal_p50_seconds": Percentiles.of([r.ended_at - r.sent_at for r in refused]).p50,
         "goodput": good / elapsed,
     }
 

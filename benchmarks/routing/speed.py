@@ -15,6 +15,7 @@ from baton.simulation.hardware import Hardware
 from cluster_api.config import Config
 from cluster_api.heap import collect_seldom
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
+from cluster_api.percentiles import Percentiles
 from cluster_api.proto.generation_pb2 import GenerateRequest
 from cluster_api.proto.worker_pb2 import Load, Report, SnapshotInfo
 from router.prefix.index import SnapshotIndex
@@ -76,13 +77,13 @@ def time_placement(
         seconds.append(time.thread_time() - started)
         dispatcher.finish(ticket)
     assert {plan.num_cached_tokens for plan in plans} == {0 if is_new else len(histories[0]) // 4}
-    p50, p99 = np.percentile(seconds[num_sessions:], [50, 99]) * 1000
+    timed = Percentiles.of(seconds[num_sessions:])
     return {
         "tokens": num_tokens,
         "workers": num_workers,
         "new": is_new,
-        "p50_ms": p50,
-        "p99_ms": p99,
+        "p50_ms": 1000 * timed.p50,
+        "p99_ms": 1000 * timed.p99,
     }
 
 
