@@ -3,7 +3,7 @@
 import ssl
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
@@ -38,6 +38,43 @@ _CHANNEL_OPTIONS = (
 )
 
 
+class _ChannelWithSecret(grpc.aio.Channel):
+    """Not interceptors: they wrap each call in another, which streams and cancels differently."""
+
+    def __init__(self, channel: grpc.aio.Channel, secret: str) -> None:
+        self._channel, self._metadata = channel, (("authorization", f"Bearer {secret}"),)
+
+    def unary_unary(self, *args: Any, **kwargs: Any) -> Any:
+        return partial(self._channel.unary_unary(*args, **kwargs), metadata=self._metadata)
+
+    def unary_stream(self, *args: Any, **kwargs: Any) -> Any:
+        return partial(self._channel.unary_stream(*args, **kwargs), metadata=self._metadata)
+
+    def stream_unary(self, *args: Any, **kwargs: Any) -> Any:
+        return partial(self._channel.stream_unary(*args, **kwargs), metadata=self._metadata)
+
+    def stream_stream(self, *args: Any, **kwargs: Any) -> Any:
+        return partial(self._channel.stream_stream(*args, **kwargs), metadata=self._metadata)
+
+    def get_state(self, try_to_connect: bool = False) -> grpc.ChannelConnectivity:
+        return self._channel.get_state(try_to_connect)
+
+    async def wait_for_state_change(self, last_observed_state: grpc.ChannelConnectivity) -> None:
+        await self._channel.wait_for_state_change(last_observed_state)
+
+    async def channel_ready(self) -> None:
+        await self._channel.channel_ready()
+
+    async def close(self, grace: float | None = None) -> None:
+        await self._channel.close(grace)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
@@ -67,12 +104,7 @@ def open_channel(config: Config, address: str) -> grpc.aio.Channel:
         channel = grpc.aio.secure_channel(address, trust, options=[*_CHANNEL_OPTIONS, *name])
     else:
         channel = grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
-    if secret:
-        # Not interceptors: they wrap each call in another, which streams and cancels differently.
-        metadata = (("authorization", f"Bearer {secret.get_secret_value()}"),)
-        for kind in ("unary_unary", "unary_stream", "stream_unary", "stream_stream"):
-            setattr(channel, kind, partial(_method_with, metadata, getattr(channel, kind)))
-    return channel
+    return _ChannelWithSecret(channel, secret.get_secret_value()) if secret else channel
 
 
 def check_certificate(tls: TlsConfig) -> None:
@@ -81,10 +113,6 @@ def check_certificate(tls: TlsConfig) -> None:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(tls.cert_file or "", tls.key_file)
     except OSError as error:
         raise UserError(f"cannot load {tls.cert_file} with {tls.key_file}: {error}") from None
-
-
-def _method_with(metadata: Any, make_method: Any, *args: Any, **kwargs: Any) -> Any:
-    return partial(make_method(*args, **kwargs), metadata=metadata)
 
 
 def _read(path: str) -> bytes:

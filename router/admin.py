@@ -11,7 +11,8 @@ from router.workers.fleet import Fleet
 
 
 class AdminCalls(RouterServicer):
-    _fleet: Fleet
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
 
     async def Drain(
         self, request: router_pb2.DrainRequest, context: Any

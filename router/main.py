@@ -15,6 +15,7 @@ from cluster_api.heap import collect_seldom
 from cluster_api.proto import router_pb2
 from cluster_api.proto.router_pb2_grpc import add_RouterServicer_to_server
 from cluster_api.telemetry import serve_metrics
+from router.autoscale.scaler import Autoscaler
 from router.observe.monitor import Monitor
 from router.scheduling.dispatcher import Dispatcher
 from router.service import RouterService
@@ -36,11 +37,13 @@ async def run_router(config: Config) -> None:
     dispatcher = Dispatcher(config, fleet, call_later=asyncio.get_running_loop().call_later)
     checker = HealthChecker(config.health, fleet, time.monotonic())
     monitor = Monitor(config, fleet, time.monotonic())
+    autoscaler = Autoscaler(config, fleet, time.monotonic(), monitor.note_event)
     connections = WorkerConnections(config, fleet)
     server, checks = open_server(config, config.router_port), health.aio.HealthServicer()
     metrics_url = serve_metrics(config, config.router.metrics_port)
     add_RouterServicer_to_server(
-        RouterService(config, fleet, dispatcher, connections, monitor, metrics_url), server
+        RouterService(config, fleet, dispatcher, connections, monitor, autoscaler, metrics_url),
+        server,
     )
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
@@ -56,8 +59,10 @@ async def run_router(config: Config) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     statuses, was_ready = health_pb2.HealthCheckResponse, None
     while not stopping.is_set():
-        checker.tick(time.monotonic())
-        monitor.tick(time.monotonic(), dispatcher.num_queued)
+        now = time.monotonic()
+        checker.tick(now)
+        monitor.tick(now, dispatcher.num_queued)
+        autoscaler.tick(now, monitor.num_arrived, monitor.num_refused, dispatcher.num_queued)
         advance_drains(fleet)
         # The empty service name stays SERVING: it says only that this process is alive.
         is_ready = any(worker.hello.role == "decode" for worker in fleet.serving())
@@ -65,7 +70,7 @@ async def run_router(config: Config) -> None:
             await checks.set(SERVICE_NAME, statuses.SERVING if is_ready else statuses.NOT_SERVING)
         was_ready = is_ready
         await asyncio.sleep(_HEALTH_SECONDS)
-    # The server first: its requests would take the end of their links for the loss of workers.
+    # The server first: its requests would take closed connections for the loss of workers.
     await server.stop(grace=0.5)
     await discovery.aclose()
-    connections.set_addresses(())
+    await connections.close()

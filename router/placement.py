@@ -12,20 +12,30 @@ from typing import NamedTuple
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.proto.generation_pb2 import ROUTE_AUTO, ROUTE_DISAGGREGATED, ROUTE_LOCAL
 from router.prefix.index import POOL_PREFIX
-from router.scheduling import prefill_options
 from router.scheduling.interference import refuses_long_prompts
-from router.scheduling.prefill_options import PrefillOption, PullCandidate
+from router.scheduling.prefill_options import (
+    PrefillOption,
+    PullCandidate,
+    can_start_now,
+    cheapest_option,
+    copy_cost,
+    count_resumable,
+    count_rows,
+    step_in_progress_seconds,
+)
 from router.scheduling.types import PlacementRequest, Plan, Source, WorkerView
 
 __all__ = ["Plan", "Source", "place"]
 
-# Of the workers that hold the same, only the least pressed are priced.
+# Of the workers that hold the same, only the least loaded are priced.
 _NUM_ALIKE = 3
 # A prompt is long if it would fill more than this many of a decode worker's steps.
 _LONG_STEPS = 2
 
 
 class _Candidate(NamedTuple):
+    """A way to compute the prompt, with the worker that would then decode."""
+
     is_full: bool
     cost: float
     seconds: float
@@ -57,13 +67,13 @@ def place(
         return None
     candidates.sort(key=lambda candidate: (candidate.is_full, candidate.cost))
     best = candidates[0]
-    can_start = not best.is_full and prefill_options.can_start(best.prefill, config)
+    can_start = not best.is_full and can_start_now(best.prefill, config)
     if need.num_queued and best.is_local and not can_start:
         # Sparing the prefill workers helps those behind it only if it leaves the queue now.
         return place(workers, replace(need, num_queued=0), config, sources)
     prefill, is_whole = (
         best.prefill,
-        prefill_options.count_resumable(best.decode, need) == need.num_tokens - 1,
+        count_resumable(best.decode, need) == need.num_tokens - 1,
     )
     return Plan(
         decode=best.decode.id,
@@ -111,7 +121,7 @@ def _pull_candidates(
 ) -> list[PullCandidate]:
     """The best peer and the pool, the longer first."""
     peers = [
-        PullCandidate(Source(worker.id, snapshot), prefill_options.step_in_progress_seconds(worker))
+        PullCandidate(Source(worker.id, snapshot), step_in_progress_seconds(worker))
         for worker in (*members.prefill, *members.decode, *sources)
         if worker.group == group and (snapshot := need.resumable.get(worker.id))
     ]
@@ -133,9 +143,7 @@ def _candidates(
     weight, remote = config.stream_delay_weight, None
     if members.prefill and need.route != ROUTE_LOCAL and need.num_tokens > 1:
         behind = need.num_queued / members.num_prefill
-        priced = (
-            prefill_options.cheapest_option(w, need, pulls, behind, weight) for w in members.prefill
-        )
+        priced = (cheapest_option(w, need, pulls, behind, weight) for w in members.prefill)
         remote = min(priced, key=attrgetter("cost"))
     longest = pulls[0].source.snapshot.num_tokens if pulls else 0
     for decode in members.decode:
@@ -153,17 +161,15 @@ def _candidates(
         answer = weight * need.num_output_tokens * (gap + added)
         answer += weight * backlog
         if remote is None or need.route != ROUTE_DISAGGREGATED:
-            prefill = prefill_options.cheapest_option(decode, need, pulls, 0.0, weight)
+            prefill = cheapest_option(decode, need, pulls, 0.0, weight)
             is_long = need.num_tokens - prefill.start > _LONG_STEPS * decode.step_tokens
             if not (remote and is_long and refuses_long_prompts(decode, need)):
                 is_full = _is_full(decode, need, gap, prefill.compute_seconds, config)
                 yield _Candidate(is_full, prefill.cost + answer, prefill.seconds, prefill, decode)
         if remote is not None:
-            rows = prefill_options.count_rows(decode, need)
+            rows = count_rows(decode, need)
             handoff = _handoff_seconds(remote, decode, need.num_tokens - 1 - rows) + gap
-            cost = (
-                remote.cost + handoff + answer + prefill_options.copy_cost(decode, longest - rows)
-            )
+            cost = remote.cost + handoff + answer + copy_cost(decode, longest - rows)
             is_full = _is_full(decode, need, gap, 0.0, config)
             yield _Candidate(is_full, cost, remote.seconds + handoff, remote, decode)
 
@@ -173,11 +179,7 @@ def _handoff_seconds(remote: PrefillOption, decode: WorkerView, num_rows: int) -
     num_late = min(num_rows, remote.worker.step_tokens)
     early = (num_rows - num_late) * decode.row_bytes * decode.peer.byte
     late = decode.peer.seconds(decode.state_bytes + num_late * decode.row_bytes)
-    return (
-        max(0.0, early - remote.compute_seconds)
-        + late
-        + prefill_options.step_in_progress_seconds(decode)
-    )
+    return max(0.0, early - remote.compute_seconds) + late + step_in_progress_seconds(decode)
 
 
 def _is_full(

@@ -16,6 +16,7 @@ from cluster_api.proto import router_pb2
 from cluster_api.proto.activity_pb2 import Activity, GetActivityRequest
 from cluster_api.tokens import Token, as_output, pack_outputs
 from router.admin import AdminCalls
+from router.autoscale.scaler import Autoscaler
 from router.observe.monitor import Monitor
 from router.request.lifecycle import RequestLifecycle
 from router.scheduling.dispatcher import Dispatcher
@@ -36,6 +37,12 @@ Lifecycles = dict[str, RequestLifecycle]
 
 
 class RouterService(AdminCalls):
+    """Turns gRPC calls into request lifecycles, on the router's event loop.
+
+    Each `Relay` stream owns its lifecycles, and `Generate` calls share one table, by request id. A
+    lifecycle leaves its table with its last output, and is cancelled when its call ends.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -43,9 +50,15 @@ class RouterService(AdminCalls):
         dispatcher: Dispatcher,
         connections: WorkerConnections,
         monitor: Monitor,
+        autoscaler: Autoscaler,
         metrics_url: str,
     ) -> None:
-        self._fleet, self._connections, self._metrics_url = fleet, connections, metrics_url
+        super().__init__(fleet)
+        self._connections, self._autoscaler, self._metrics_url = (
+            connections,
+            autoscaler,
+            metrics_url,
+        )
         self._config, self._dispatcher, self._monitor = config, dispatcher, monitor
         self._public: Lifecycles = {}
 
@@ -90,7 +103,7 @@ class RouterService(AdminCalls):
         return router_pb2.Cluster(workers=workers, metrics_urls=[self._metrics_url, *urls])
 
     async def GetActivity(self, request: GetActivityRequest, context: Any) -> Activity:
-        return self._monitor.activity()
+        return self._monitor.activity(self._autoscaler.sizes)
 
     async def Relay(
         self, request_iterator: AsyncIterator[router_pb2.RelayRequests], context: Any

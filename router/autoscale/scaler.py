@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from prometheus_client import Gauge
 
@@ -15,15 +16,28 @@ from router.workers.fleet import Fleet, WorkerHandle
 
 logger = logging.getLogger(__name__)
 
+_TICK_SECONDS = 1.0
+
 WANTED = Gauge("baton_wanted_workers", "The size that a pool should have", ["role"])
 READY = Gauge("baton_ready_workers", "The size that a pool has", ["role"])
 DEMAND = Gauge("baton_demand_workers", "A pool's load, in full workers", ["role", "signal"])
 
 
 class Autoscaler:
-    """Sizes count a data-parallel group as one worker, as a launcher does."""
+    """Owns the demand meter, each pool's sizer and the role balancer.
 
-    def __init__(self, config: Config, targets: ScalingTargets, fleet: Fleet, now: float) -> None:
+    Called only on the router's event loop, by the fleet and the main loop's tick. It starts and
+    stops no worker, and a wanted size stays within its pool's bounds. Sizes count a data-parallel
+    group as one worker, as a launcher does.
+    """
+
+    def __init__(
+        self, config: Config, fleet: Fleet, now: float, note_event: Callable[[str], None]
+    ) -> None:
+        """`note_event` is told, in words, of each change to a wanted size."""
+        given = config.admission.model_dump(include=set(ScalingTargets._fields), exclude_none=True)
+        targets = ScalingTargets(**given)
+        self._note_event, self._num_arrived, self._num_refused = note_event, 0, 0
         settings = self._settings = config.autoscale
         self._fleet, self._targets, self._updated_at = fleet, targets, now
         self._bounds = {
@@ -39,7 +53,7 @@ class Autoscaler:
         self._steps: dict[str, StepTally] = defaultdict(StepTally)
         self.sizes = [PoolSize(role=r, wanted=s.num_wanted) for r, s in self._sizers.items()]
         self._publish()
-        fleet.watchers.append(self)
+        fleet.add_watcher(self)
 
     def on_report(self, worker: WorkerHandle, report: Report) -> None:
         if report.HasField("step"):
@@ -48,8 +62,17 @@ class Autoscaler:
     def on_leave(self, worker: WorkerHandle) -> None:
         self._steps.pop(worker.id, None)
 
-    def update(self, now: float, intake: Intake) -> None:
-        """Call about once a second."""
+    def tick(self, now: float, num_arrived: int, num_refused: int, num_queued: int) -> None:
+        """Call often. It acts once a second. Arrivals and refusals are counted from the start."""
+        if now < self._updated_at + _TICK_SECONDS:
+            return
+        intake = Intake(
+            num_arrived - self._num_arrived, num_refused - self._num_refused, num_queued
+        )
+        self._num_arrived, self._num_refused = num_arrived, num_refused
+        self._update(now, intake)
+
+    def _update(self, now: float, intake: Intake) -> None:
         seconds, self._updated_at = now - self._updated_at, now
         # A draining worker's streams are load that its pool still has to carry.
         workers = list(self._fleet.workers.values())
@@ -60,7 +83,10 @@ class Autoscaler:
         for size in self.sizes:
             size.ready = len({_domain(w) for w in serving if w.hello.role == size.role})
             size.demand, size.limited_by = demands[size.role]
-            size.wanted = self._sizers[size.role].update(size.demand, size.ready, now)
+            wanted = self._sizers[size.role].update(size.demand, size.ready, now)
+            if wanted != size.wanted:
+                self._note_event(f"the {size.role} pool wants {wanted}, not {size.wanted}")
+            size.wanted = wanted
         self._publish()
         if self._settings.change_roles:
             pools = {s.role: Pool(s.ready, s.demand, self._bounds[s.role]) for s in self.sizes}

@@ -44,7 +44,7 @@ class Speed(NamedTuple):
 
 
 class TransferCost(NamedTuple):
-    """Seconds for each."""
+    """Seconds for each pull, and for each byte."""
 
     pull: float
     byte: float
@@ -77,7 +77,10 @@ def _guess(hello: Hello) -> tuple[Speed, TransferCost]:
 
 
 class CostModel:
-    """Shared by the workers of one model and tensor-parallel size."""
+    """Owns the regressions of step, peer and pool times for one model and tensor-parallel size.
+
+    Those workers' load trackers share it, on the router's event loop. Every rate stays positive.
+    """
 
     def __init__(self, hello: Hello) -> None:
         self.speed, link = _guess(hello)

@@ -18,6 +18,8 @@ _PREDICTIONS = {-1: "under", 0: "exact", 1: "over"}
 
 
 class RequestMeter(LifecycleObserver):
+    """Owns one request's span and record. Called by its lifecycle, on the router's event loop."""
+
     def __init__(self, request: pb.GenerateRequest, totals: Counter[str]) -> None:
         """Sets the request's `traceparent`, so that workers' spans hang from the router's."""
         self._totals, self._span = totals, Span("route", request.traceparent)

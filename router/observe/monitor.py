@@ -1,14 +1,13 @@
-"""The router's one source of what operators see. It also keeps the autoscaler's clock."""
+"""The router's one source of what operators see."""
 
 import time
 from collections import Counter, deque
+from collections.abc import Iterable
 
 from cluster_api.config import Config
-from cluster_api.proto.activity_pb2 import Activity, FleetEvent
+from cluster_api.proto.activity_pb2 import Activity, FleetEvent, PoolSize
 from cluster_api.proto.generation_pb2 import GenerateRequest
 from cluster_api.proto.worker_pb2 import Report
-from router.autoscale.demand import Intake, ScalingTargets
-from router.autoscale.scaler import Autoscaler
 from router.observe import metrics
 from router.observe.history import TrafficHistory
 from router.observe.meter import RequestMeter
@@ -17,39 +16,52 @@ from router.workers.fleet import Fleet, WorkerHandle
 _TICK_SECONDS = 1.0
 _NUM_REQUESTS = 100
 _NUM_EVENTS = 20
+_TARGETS = {"first_token_seconds", "inter_token_seconds"}
+_ROLES = ("prefill", "decode")
 _STATES = ("ready", "draining", "unhealthy")
 
 
 class Monitor:
+    """Owns the traffic history, the latest requests' meters and the fleet's events.
+
+    Called only on the router's event loop. It sends no command and changes no placement, and all
+    that it keeps is bounded.
+    """
+
     def __init__(self, config: Config, fleet: Fleet, now: float) -> None:
-        targets = config.admission.model_dump(
-            include=set(ScalingTargets._fields), exclude_none=True
-        )
+        targets = config.admission.model_dump(include=_TARGETS, exclude_none=True)
         for name, seconds in targets.items():
             metrics.TARGETS.labels(name.removesuffix("_seconds")).set(seconds)
         self._model, self._fleet, self._history = config.model_name, fleet, TrafficHistory()
-        self._scaler = Autoscaler(config, ScalingTargets(**targets), fleet, now)
         self._ticked_at = now
         self._meters: deque[RequestMeter] = deque(maxlen=_NUM_REQUESTS)
         self._events: deque[FleetEvent] = deque(maxlen=_NUM_EVENTS)
         self._roles: dict[str, str] = {}
-        self._known_states = {
-            (size.role, state) for size in self._scaler.sizes for state in _STATES
-        }
+        self._known_states = {(role, state) for role in _ROLES for state in _STATES}
         self._history.mark(time.time())
-        fleet.watchers.append(self)
+        fleet.add_watcher(self)
+
+    @property
+    def num_arrived(self) -> int:
+        """Requests since the start."""
+        return self._history.totals["arrived"]
+
+    @property
+    def num_refused(self) -> int:
+        """Of those, the ones that ended as refused for load."""
+        return self._history.totals["refused"]
 
     def meter(self, request: GenerateRequest) -> RequestMeter:
         self._meters.appendleft(RequestMeter(request, self._history.totals))
         return self._meters[0]
 
-    def activity(self) -> Activity:
+    def activity(self, pools: Iterable[PoolSize] = ()) -> Activity:
         for meter in self._meters:
             meter.record.output_tokens = meter.num_output_tokens
         return Activity(
             model=self._model,
             taken_at=time.time(),
-            pools=self._scaler.sizes,
+            pools=pools,
             intervals=self._history.intervals(),
             last_minute=self._history.last(60),
             requests=[meter.record for meter in self._meters],
@@ -68,27 +80,22 @@ class Monitor:
         self._known_states.update(states)
         for labels in self._known_states:
             metrics.WORKERS.labels(*labels).set(states[labels])
-        before = [size.wanted for size in self._scaler.sizes]
-        self._scaler.update(now, Intake(added["arrived"], added["refused"], num_queued))
-        for num_before, size in zip(before, self._scaler.sizes, strict=True):
-            if size.wanted != num_before:
-                self._note(f"the {size.role} pool wants {size.wanted}, not {num_before}")
 
     def on_report(self, worker: WorkerHandle, report: Report) -> None:
         if report.HasField("hello"):
             before, role = self._roles.get(worker.id), report.hello.role
             self._roles[worker.id] = role
             if before is None:
-                self._note(f"{worker.id} joined the {role} pool")
+                self.note_event(f"{worker.id} joined the {role} pool")
             elif before != role:
                 metrics.ROLE_CHANGES.labels(role).inc()
-                self._note(f"{worker.id} changed from {before} to {role}")
+                self.note_event(f"{worker.id} changed from {before} to {role}")
 
     def on_leave(self, worker: WorkerHandle) -> None:
         self._roles.pop(worker.id, None)
         cause = "unhealthy" if worker.fault else "drained" if worker.is_draining else "lost"
         metrics.DEPARTURES.labels(cause).inc()
-        self._note(f"{worker.id} left: {worker.fault or cause}")
+        self.note_event(f"{worker.id} left: {worker.fault or cause}")
 
-    def _note(self, text: str) -> None:
+    def note_event(self, text: str) -> None:
         self._events.appendleft(FleetEvent(happened_at=time.time(), text=text))

@@ -43,7 +43,11 @@ class _Generation:
 
 
 class PromptHistory:
-    """Remembers at least the last 8 million distinct tokens, and at most twice that."""
+    """Owns the chunk keys of recent prompts, and the branch points found among them.
+
+    Called only by the `ClusterState`. It remembers at least the last 8 million distinct tokens, and
+    at most twice that.
+    """
 
     def __init__(self) -> None:
         self._new, self._old = _Generation(), _Generation()

@@ -28,6 +28,13 @@ class Resumable(NamedTuple):
 
 
 class SnapshotIndex:
+    """Owns the map from snapshots' keys to their holders: workers, and each group's pool.
+
+    Called only on the router's event loop. A key is in `_holders` exactly while some holder's
+    `_places` has it, and then has one byte in its anchor's `_tails`. An entry may be out of date:
+    that costs a failed pull, never a wrong answer.
+    """
+
     def __init__(self, max_pool_hints: int = MAX_POOL_HINTS) -> None:
         self._max_pool_hints = max_pool_hints
         self._holders: dict[int, tuple[str, ...]] = {}

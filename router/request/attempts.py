@@ -5,28 +5,33 @@ import secrets
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import Command, Export, Pull, Submit
-from router.placement import Plan
+from router.scheduling.types import Plan
 from router.workers.fleet import AttemptListener, Fleet, WorkerHandle
 
 
 class RequestAttempts:
-    """Keeps each worker's `attempts` and `leases` in step with its own."""
+    """Owns one request's attempts and leases, and sends the commands that start and end them.
+
+    Called only by its `RequestLifecycle`. Each attempt or lease here is also in its worker's
+    `attempts` or `leases`, and leaves both at once. No lease outlives the attempt that pulls it.
+    """
 
     def __init__(self, listener: AttemptListener, fleet: Fleet) -> None:
         self._listener, self._fleet = listener, fleet
-        self.attempts: dict[str, WorkerHandle] = {}
+        self.workers: dict[str, WorkerHandle] = {}
+        """By attempt id, in the order of submission."""
         self.leases: dict[str, WorkerHandle] = {}
         """By the id of the attempt that pulls; the worker is the one that offers."""
         self.decode_id = ""
 
     @property
     def decode_worker(self) -> WorkerHandle | None:
-        return self.attempts.get(self.decode_id)
+        return self.workers.get(self.decode_id)
 
     @property
     def computing_worker(self) -> WorkerHandle | None:
         """The prefill worker until its attempt ends, then the decode worker."""
-        return next(iter(self.attempts.values()), None)
+        return next(iter(self.workers.values()), None)
 
     def submit_plan(self, plan: Plan, request: pb.GenerateRequest) -> None:
         workers, self.decode_id = self._fleet.workers, _new_id()
@@ -49,16 +54,16 @@ class RequestAttempts:
             self._submit(first, workers[plan.decode])
 
     def forward_offer(self, offer: Offer) -> None:
-        if puller := self.attempts.get(offer.lease_id):
+        if puller := self.workers.get(offer.lease_id):
             puller.send(Command(offer=offer))
 
     def forget(self, attempt_id: str) -> None:
         """For an attempt that has ended by itself."""
-        del self.attempts.pop(attempt_id).attempts[attempt_id]
+        del self.workers.pop(attempt_id).attempts[attempt_id]
         self.release(attempt_id)
 
     def abort(self, attempt_id: str) -> None:
-        self.attempts[attempt_id].send(Command(abort=attempt_id))
+        self.workers[attempt_id].send(Command(abort=attempt_id))
         self.forget(attempt_id)
 
     def release(self, lease_id: str) -> None:
@@ -72,19 +77,19 @@ class RequestAttempts:
         self.forward_offer(Offer(lease_id=lease_id, error=reason))
 
     def leave_worker(self, worker: WorkerHandle) -> None:
-        for attempt_id in [i for i, each in self.attempts.items() if each is worker]:
+        for attempt_id in [i for i, each in self.workers.items() if each is worker]:
             self.abort(attempt_id)
         for lease_id in [i for i, each in self.leases.items() if each is worker]:
             self.fail_lease(lease_id, "the source was lost")
 
     def abort_all(self, keep: str = "") -> None:
-        for attempt_id in [i for i in self.attempts if i != keep]:
+        for attempt_id in [i for i in self.workers if i != keep]:
             self.abort(attempt_id)
         for lease_id in list(self.leases):
             self.release(lease_id)
 
     def _submit(self, submit: Submit, worker: WorkerHandle) -> None:
-        self.attempts[submit.attempt_id] = worker
+        self.workers[submit.attempt_id] = worker
         worker.attempts[submit.attempt_id] = self._listener
         worker.send(Command(submit=submit))
 

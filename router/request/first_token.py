@@ -5,6 +5,8 @@ from cluster_api.proto.worker_pb2 import PullResult
 
 
 class FirstTokenStats:
+    """Collects one request's reuse and timing, and puts them on its first token's output only."""
+
     def __init__(self, request: pb.GenerateRequest, now: float) -> None:
         self._num_prompt_tokens = len(request.packed_token_ids) // 4
         self._arrived_at = self._placed_at = now

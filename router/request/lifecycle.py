@@ -1,10 +1,14 @@
-"""The life of one request. It does no I/O: commands, outputs and timers go to callbacks.
+"""One request's state machine. It does no I/O: commands, outputs and timers go to callbacks.
 
-    waiting --plan--> running --last token, error, cancel, deadline, spent budget--> ended
-       ^                 |
-       +-----------------+  its decode worker is lost, or suspends it
+    NEW --> WAITING --plan--> PREFILLING --> DECODING
+             |  ^                 |             |
+             v  |                 +------+------+
+          BACKING_OFF                    '--> WAITING, if its decode worker is lost or suspends it
 
-    while running:  source --offer--> prefill --offers--> decode --outputs--> client
+A plan without a prefill worker skips PREFILLING. Any state leads to ENDED: by the last token, an
+error, a cancel, the deadline or a spent retry budget.
+
+    data flows:  source --offer--> prefill --offers--> decode --outputs--> client
 
 Source and prefill are both optional, and both only save time: if either fails, the next in line
 gets an offer with an error, and computes the tokens itself. If the decode worker fails, the request
@@ -13,6 +17,7 @@ is placed again with the tokens that it has produced.
 
 import asyncio
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Protocol
 
 from cluster_api.config.health import HealthConfig
@@ -21,12 +26,12 @@ from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import Command, PullResult
 from cluster_api.tokens import Token, as_output
-from router.placement import Plan
 from router.request.attempts import RequestAttempts
 from router.request.first_token import FirstTokenStats
 from router.request.observer import LifecycleObserver, MoveReason
 from router.request.retry_budget import RetryBudget
 from router.scheduling.dispatcher import Dispatcher, Ticket
+from router.scheduling.types import Plan
 from router.workers.fleet import Fleet, WorkerHandle
 
 _RETRY_SECONDS = 0.1
@@ -34,6 +39,19 @@ _RETRY_SECONDS = 0.1
 _REJOIN_SECONDS = 2.0
 _TRANSIENT = (pb.Error.UNAVAILABLE, pb.Error.OVERLOADED)
 _DEFAULTS, _NO_OBSERVER = HealthConfig(), LifecycleObserver()
+
+
+class RequestState(Enum):
+    NEW = auto()
+    WAITING = auto()
+    """The dispatcher has its ticket, and owes it a plan or a refusal."""
+    BACKING_OFF = auto()
+    """A timer will submit it again: it was refused for now, or its lost workers may rejoin."""
+    PREFILLING = auto()
+    """It has an attempt on a prefill worker, and one on the decode worker that pulls from it."""
+    DECODING = auto()
+    """Its only attempt is on its decode worker, which may still have the prompt to compute."""
+    ENDED = auto()
 
 
 class Timer(Protocol):
@@ -48,6 +66,15 @@ class LoopClock(Protocol):
 
 
 class RequestLifecycle:
+    """Takes one request from arrival to its last output, across any number of workers.
+
+    Owns the request's ticket, attempts, retry budget and timers. Called only on the router's event
+    loop: by the service, the dispatcher and the fleet.
+
+    Every token is emitted once and in order, and is added to the request's `output_token_ids`, so
+    that any worker can continue. It holds attempts and leases only in PREFILLING and DECODING.
+    """
+
     def __init__(
         self,
         request: pb.GenerateRequest,
@@ -73,7 +100,11 @@ class RequestLifecycle:
         self._steady_id: str | None = None
         """The attempt whose tokens need only be noted and passed on."""
         self._append_token = request.output_token_ids.append
-        self.has_ended = False
+        self.state = RequestState.NEW
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state is RequestState.ENDED
 
     def start(self) -> None:
         if seconds := self._request.timeout_seconds:
@@ -90,10 +121,16 @@ class RequestLifecycle:
             self._end(pb.Output(finish=pb.FINISH_CANCELLED))
 
     def _submit(self) -> None:
+        self.state = RequestState.WAITING
         self._ticket.is_suspect = not self._budget.is_whole
         self._dispatcher.submit(self._ticket)
 
+    def _back_off(self, seconds: float, then: Callable[[], None]) -> None:
+        self.state = RequestState.BACKING_OFF
+        self._retry = self._clock.call_later(seconds, then)
+
     def _on_plan(self, plan: Plan) -> None:
+        self.state = RequestState.PREFILLING if plan.prefill else RequestState.DECODING
         self._computing_since = self._clock.time()
         self._first_token.on_placed(self._computing_since)
         self._attempts.submit_plan(plan, self._request)
@@ -110,7 +147,7 @@ class RequestLifecycle:
         may_retry = error.code in _TRANSIENT and self._clock.time() < self._retry_until
         may_rejoin = self._fleet.seconds_since_loss < _REJOIN_SECONDS
         if may_retry or (may_rejoin and error.code == pb.Error.UNAVAILABLE):
-            self._retry = self._clock.call_later(_RETRY_SECONDS, self._submit)
+            self._back_off(_RETRY_SECONDS, self._submit)
         else:
             self._end(pb.Output(finish=pb.FINISH_ERROR, error=error))
 
@@ -120,12 +157,11 @@ class RequestLifecycle:
     def on_pull(self, result: PullResult) -> None:
         attempts = self._attempts
         self._first_token.on_pull(result)
-        self._observer.on_pull(attempts.attempts[result.attempt_id].id, result)
+        self._observer.on_pull(attempts.workers[result.attempt_id].id, result)
         attempts.release(result.attempt_id)
         if result.attempt_id == attempts.decode_id and result.outcome != PullResult.PULLED:
-            was_prefilling = len(attempts.attempts) > 1
             attempts.abort_all(keep=attempts.decode_id)
-            if was_prefilling:
+            if self.state is RequestState.PREFILLING:
                 self._on_prefill_over()
 
     def on_token(self, attempt_id: str, token_id: int) -> None:
@@ -171,6 +207,7 @@ class RequestLifecycle:
         self._on_prefill_over()
 
     def _on_prefill_over(self) -> None:
+        self.state = RequestState.DECODING
         self._computing_since = self._clock.time()
         self._observer.on_prefilled()
         self._dispatcher.on_prefilled(self._ticket)
@@ -186,7 +223,7 @@ class RequestLifecycle:
     def on_worker_lost(self, worker: WorkerHandle) -> None:
         was_computing = self._attempts.computing_worker is worker
         if was_computing:
-            self._steady_id = None  # the short path notes no progress, so it would never forgive
+            self._steady_id = None  # or `on_token` would never tell the budget of progress
             self._budget.refund(self._fleet.workers)
             self._budget.charge(worker, self._clock.time() - self._computing_since)
         if self._attempts.decode_worker is worker or (was_computing and self._budget.is_spent):
@@ -202,7 +239,7 @@ class RequestLifecycle:
         self._observer.on_move(reason)
         self._retry_until = self._clock.time() + self._config.failover_seconds
         if self._budget.is_spent:
-            self._retry = self._clock.call_later(_REJOIN_SECONDS, self._after_rejoin_wait)
+            self._back_off(_REJOIN_SECONDS, self._after_rejoin_wait)
         else:
             self._submit()
 
@@ -217,7 +254,7 @@ class RequestLifecycle:
         self._end(error_output("", code, message))
 
     def _end(self, output: pb.Output) -> None:
-        self.has_ended, output.request_id = True, self._request.request_id
+        self.state, output.request_id = RequestState.ENDED, self._request.request_id
         for timer in filter(None, (self._deadline, self._retry)):
             timer.cancel()
         self._attempts.abort_all()

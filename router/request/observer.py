@@ -1,4 +1,4 @@
-"""What metrics and traces may follow in a request's life, beyond the outputs that it emits."""
+"""What metrics and traces may follow in a request's lifecycle, beyond the outputs that it emits."""
 
 from typing import Literal
 

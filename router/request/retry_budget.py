@@ -20,6 +20,12 @@ class _Loss(NamedTuple):
 
 
 class RetryBudget:
+    """Counts the workers that died while computing one request, so that it cannot kill a third.
+
+    Called only by its `RequestLifecycle`. A loss that the request cannot have caused is not
+    counted.
+    """
+
     def __init__(self) -> None:
         self._losses: list[_Loss] = []
         self._recovered_at: float | None = None

@@ -15,9 +15,10 @@ _MAX_RETRY_SECONDS = 60.0
 
 
 class WaitLimit:
-    """A plan cannot know what will join its worker later, so first tokens run late under load.
+    """How long a request may wait and still meet the first-token target.
 
-    This learns by how much, and takes that off the time that a request may wait.
+    A plan cannot know what will join its worker later, so first tokens run late under load. This
+    learns by how much, and takes that off the limit. Called only by the `Dispatcher`.
     """
 
     def __init__(self, config: AdmissionConfig) -> None:
@@ -34,7 +35,7 @@ class WaitLimit:
         """How long it may wait for others, in the router and on its worker together."""
         if (target := self._target) is None:
             return self._most
-        # A flood keeps the workers as full as the usual patience allows, and tries far more often.
+        # A flooding tenant keeps the wait at the usual limit, so the others get a longer one.
         if is_outnumbered or not plan.is_measured:
             return min(self._most, target)
         own = plan.first_token_seconds - plan.wait_seconds + self._late_seconds

@@ -23,6 +23,13 @@ _RESERVE_STEPS = 2
 
 
 class ClusterState:
+    """Owns the snapshot index, the prompt history, the cost models and each worker's load tracker.
+
+    Called only on the router's event loop, and changed only by the `Dispatcher`. A worker has a
+    tracker from its first report until it leaves. The index holds nothing of a worker that has
+    left, and nothing from before a gap in its reports.
+    """
+
     def __init__(self, config: AdmissionConfig, fleet: Fleet) -> None:
         self._config, self._fleet = config, fleet
         self.index, self.history = SnapshotIndex(), PromptHistory()
@@ -83,7 +90,7 @@ class ClusterState:
                 view.lockstep = [other for other in view.lockstep if other is not gone]
 
     def _link_neighbours(self, worker: WorkerHandle) -> None:
-        """Introduce a newcomer to the workers that it slows down, and that slow it down."""
+        """Link a new worker's view with those that share its GPUs or its data-parallel group."""
         view, domain = self.trackers[worker].view, worker.hello.failure_domain
         devices = set(worker.hello.devices)
         for other, tracker in self.trackers.items():
@@ -105,33 +112,35 @@ class ClusterState:
         if is_new:
             entry.seen = self.history.record(keys, max(resumable.values(), default=_NOTHING)[0])
         if entry.is_scored:
-            need = PlacementRequest(
+            placement = PlacementRequest(
                 len(keys), entry.num_output_tokens, ROUTE_LOCAL, priority=request.priority
             )
         else:
             rows = dict.fromkeys(self.index.holders(entry.seen.key), entry.seen.num_tokens)
             size = len(keys), entry.num_output_tokens
             route = ROUTE_LOCAL if entry.ticket.is_suspect else request.route
-            need = PlacementRequest(*size, route, resumable, rows, num_queued, request.priority)
+            placement = PlacementRequest(
+                *size, route, resumable, rows, num_queued, request.priority
+            )
         views = self.views()
         draining = [tracker.view for worker, tracker in self.trackers.items() if worker.is_draining]
         if entry.ticket.weights is not None:
             # An answer goes on with the weights that began it, while any worker has them.
             same = {w.id for w in self.trackers if _weights(w) == entry.ticket.weights}
             views = [view for view in views if view.id in same] or views
-        return need, place(views, need, self._config, draining)
+        return placement, place(views, placement, self._config, draining)
 
-    def reserve(self, entry: QueueEntry, need: PlacementRequest, plan: Plan) -> None:
+    def reserve(self, entry: QueueEntry, placement: PlacementRequest, plan: Plan) -> None:
         """Count a plan's work against its workers, and ask for states where prompts part."""
-        workers, start, end = self._fleet.workers, plan.num_cached_tokens, need.num_tokens
+        workers, start, end = self._fleet.workers, plan.num_cached_tokens, placement.num_tokens
         first, decode = (
             self.trackers[workers[i]] for i in (plan.prefill or plan.decode, plan.decode)
         )
         is_long = end - start > _RESERVE_STEPS * first.view.step_tokens
-        shared = need.resumable.get(plan.decode, _NOTHING)
+        shared = placement.resumable.get(plan.decode, _NOTHING)
         stream = DecodeReservation(end, shared, is_long and first is not decode)
         entry.prefill, entry.stream = (
-            (first, PendingPrefill(need.priority, start, end)),
+            (first, PendingPrefill(placement.priority, start, end)),
             (decode, stream),
         )
         first.begin_prefill(entry.prefill[1])

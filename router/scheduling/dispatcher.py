@@ -32,10 +32,18 @@ _MIN_GATHER_SECONDS, _MAX_GATHER_SECONDS = 0.004, 0.05
 # So many requests that wait for a busy worker are tried. Behind them, only far shorter ones are.
 _MAX_PASSED = 4
 # A request is overtaken by shorter ones for this many times its own prefill time, and no longer.
-_YIELD = 4.0
+_OVERTAKE_FACTOR = 4.0
 
 
 class Dispatcher:
+    """Decides when each request starts, and with which plan.
+
+    Owns the queue, the shared prefixes in flight and the `ClusterState`. Called only on the
+    router's event loop, by request lifecycles, the fleet and its own timers; a ticket's callback
+    may call it again. A ticket has at most one entry. Each `submit` ends in one callback or in
+    `finish`, and all the load that an entry reserved is released when it closes.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -58,7 +66,12 @@ class Dispatcher:
         self._next_tick_at = 0.0
         self.num_refused = 0
         """For load, since the start."""
-        fleet.watchers.append(self)
+        fleet.add_watcher(self)
+
+    @property
+    def survey(self) -> ClusterState:
+        """The name of `cluster` in version 0.1."""
+        return self.cluster
 
     @property
     def num_queued(self) -> int:
@@ -83,13 +96,13 @@ class Dispatcher:
         keys = keys or PrefixKeys.of_request(request, self._segments)
         entry = QueueEntry(ticket, keys, now, max(1, expected))
         self._entries[ticket] = entry
-        need, plan = self.cluster.plan(entry, len(self._queue), is_new=True)
+        placement, plan = self.cluster.plan(entry, len(self._queue), is_new=True)
         if plan is None:
-            self._refuse(entry, admission.unplaceable(need.num_tokens, self.loads()))
+            self._refuse(entry, admission.unplaceable(placement.num_tokens, self.loads()))
         elif ticket.is_admitted:
-            self._start(entry, need, plan)
+            self._start(entry, placement, plan)
         else:
-            self._admit(entry, need, plan)
+            self._admit(entry, placement, plan)
         self._schedule()
 
     def on_prefilled(self, ticket: Ticket) -> None:
@@ -141,24 +154,24 @@ class Dispatcher:
         view = self.cluster.trackers[worker].view
         return view.backlog_seconds <= window_seconds(view, self._config)
 
-    def _admit(self, entry: QueueEntry, need: PlacementRequest, plan: Plan) -> None:
+    def _admit(self, entry: QueueEntry, placement: PlacementRequest, plan: Plan) -> None:
         config = self._config
         gather = min(_MAX_GATHER_SECONDS, config.gather_share * plan.compute_seconds)
         is_cold = entry.seen.num_tokens == plan.num_cached_tokens == 0 and not entry.is_scored
         gathers = is_cold and gather >= _MIN_GATHER_SECONDS and plan.can_start and not self._queue
         entry.compute_seconds = plan.compute_seconds
-        entry.due_at = entry.waiting_since + _YIELD * plan.compute_seconds
+        entry.due_at = entry.waiting_since + _OVERTAKE_FACTOR * plan.compute_seconds
         entry.is_outnumbered = self._queue.note_arrival(entry.tenant)
         self._unplaced.add(entry)
         self._num_unplaced_tokens += len(entry.keys)
         if gathers and self._call_later:
             self._call_later(gather, partial(self._end_gathering, entry))
             return
-        if self._queue or not self._try(entry, need, plan):
+        if self._queue or not self._try_start(entry, placement, plan):
             limit = self._wait_limit.seconds(plan, entry.is_outnumbered)
             entry.deadline = entry.waiting_since + limit
             entry.drain_seconds = admission.drain_seconds(
-                plan, need.num_output_tokens, self.loads()
+                plan, placement.num_output_tokens, self.loads()
             )
             self._requeue([entry])
             self._schedule()
@@ -179,10 +192,10 @@ class Dispatcher:
             self._requeue([entry])
             self._schedule()
 
-    def _try(self, entry: QueueEntry, need: PlacementRequest, plan: Plan | None) -> bool:
+    def _try_start(self, entry: QueueEntry, placement: PlacementRequest, plan: Plan | None) -> bool:
         """Start it, refuse it, or have it follow another. False if it must stay in the queue."""
         if plan is None:
-            self._refuse(entry, admission.unplaceable(need.num_tokens, self.loads()))
+            self._refuse(entry, admission.unplaceable(placement.num_tokens, self.loads()))
             return True
         entry.compute_seconds = plan.compute_seconds
         if self._follow(entry, plan):
@@ -194,7 +207,7 @@ class Dispatcher:
             why = f"this request would wait {wait:.1f} s, and may wait {limit:.1f} s"
             self._refuse(entry, admission.overloaded(why, wait))
         elif plan.can_start:
-            self._start(entry, need, plan)
+            self._start(entry, placement, plan)
         return plan.can_start
 
     def _follow(self, entry: QueueEntry, plan: Plan) -> bool:
@@ -216,12 +229,12 @@ class Dispatcher:
         entry.deadline = float("inf")
         return True
 
-    def _start(self, entry: QueueEntry, need: PlacementRequest, plan: Plan) -> None:
+    def _start(self, entry: QueueEntry, placement: PlacementRequest, plan: Plan) -> None:
         self._stop_waiting(entry)
         if entry.ticket.weights is None:
             output = entry.num_output_tokens * self._config.output_token_cost
-            self._queue.charge(entry.tenant, need.num_tokens - plan.num_cached_tokens + output)
-        self.cluster.reserve(entry, need, plan)
+            self._queue.charge(entry.tenant, placement.num_tokens - plan.num_cached_tokens + output)
+        self.cluster.reserve(entry, placement, plan)
         entry.prefilled_at = self._clock() + plan.first_token_seconds
         entry.is_timed = plan.is_measured
         self._shared.lead(entry, plan.prefill or plan.decode, plan.num_cached_tokens)
@@ -239,8 +252,8 @@ class Dispatcher:
         self._is_scheduling, passed = True, set[QueueEntry]()
         try:
             while entry := self._next_to_try(passed):
-                need, plan = self.cluster.plan(entry, len(self._queue) - 1, is_new=False)
-                if not self._try(entry, need, plan):
+                placement, plan = self.cluster.plan(entry, len(self._queue) - 1, is_new=False)
+                if not self._try_start(entry, placement, plan):
                     if plan and not plan.has_room:
                         break  # or small requests would starve a large one of memory
                     passed.add(entry)

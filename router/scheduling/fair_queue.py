@@ -15,7 +15,11 @@ _FLOOD_FACTOR = 3
 
 
 class FairQueue:
-    """Each tenant has an account of the tokens it has cost. The lowest account goes next."""
+    """Each tenant has an account of the tokens it has cost. The lowest account goes next.
+
+    Owns the order of the queued entries, and the accounts. Called only by the `Dispatcher`. Each
+    tenant's lane is sorted and never empty, and an entry is in at most one lane.
+    """
 
     def __init__(self, weights: Mapping[str, float]) -> None:
         self._weights = weights

@@ -29,6 +29,8 @@ class PullCandidate(NamedTuple):
 
 
 class PrefillOption(NamedTuple):
+    """One worker computing a prompt from token `start`, after pulling `source` if there is one."""
+
     worker: WorkerView
     source: Source | None
     start: int
@@ -80,7 +82,7 @@ def cheapest_option(
     num_behind: float,
     weight: float,
 ) -> PrefillOption:
-    """`origins` has the longest first. `num_behind` requests wait for this worker in the router."""
+    """`pulls` has the longest first. `num_behind` requests wait for this worker in the router."""
     own, rows = count_resumable(worker, request), count_rows(worker, request)
     # A prefill worker leaves the last token to the decode worker.
     end = request.num_tokens - (worker.role == "prefill")
@@ -91,7 +93,7 @@ def cheapest_option(
     pause = 1 / worker.max_prefill_share - 1 if worker.num_writing else 0.0
     full_step = worker.full_step_seconds if worker.backlog_seconds or around.lockstep_backlog else 0
 
-    def option(source: Source | None, start: int, delay: float, moving: float) -> PrefillOption:
+    def price(source: Source | None, start: int, delay: float, moving: float) -> PrefillOption:
         compute = speed.prefill_seconds(start, end, size) * slowdown
         kernels = min(compute, speed.kernel_seconds(start, end, size) * slowdown)
         steps, rank = -(-(end - start) // size), (request.priority, request.num_tokens - start)
@@ -118,12 +120,12 @@ def cheapest_option(
             worker, source, start, wait, ahead * (1 + pause), compute, seconds, cost
         )
 
-    best = option(None, own, 0.0, 0.0)
+    best = price(None, own, 0.0, 0.0)
     for source, delay in pulls:
         if own < (start := source.snapshot.num_tokens) < end:
             link = worker.pool if source.is_pool else worker.peer
             moving = link.seconds(worker.state_bytes + max(0, start - rows) * worker.row_bytes)
-            pulled = option(source, start, delay, moving)
+            pulled = price(source, start, delay, moving)
             best = pulled if pulled.cost < best.cost else best
     return best
 
@@ -134,7 +136,7 @@ def window_seconds(worker: WorkerView, config: AdmissionConfig) -> float:
     return min(window, config.first_token_seconds / 4) if config.first_token_seconds else window
 
 
-def can_start(option: PrefillOption, config: AdmissionConfig) -> bool:
+def can_start_now(option: PrefillOption, config: AdmissionConfig) -> bool:
     """A worker gets little work ahead, except for prompts that would overtake what it has."""
     if option.worker.num_prefills >= option.worker.max_running:
         return False

@@ -23,13 +23,19 @@ class Leader:
 
 
 class SharedPrefix(NamedTuple):
+    """The point at which a follower can resume from a leader's prefill."""
+
     leader: Leader
     num_tokens: int
     key: bytes
 
 
 class SharedPrefills:
-    """The methods that end a wait return the requests that should be placed again."""
+    """Owns the running prefills (leaders) and the requests that wait for them (followers).
+
+    Called only by the `Dispatcher`. A follower waits for one key, and no longer than its leader
+    runs. The methods that end a wait return the requests that should be placed again.
+    """
 
     def __init__(self) -> None:
         self._by_chunk: dict[bytes, Leader] = {}

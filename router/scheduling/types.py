@@ -1,7 +1,7 @@
 """What placement is given, and what it returns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from cluster_api.proto.generation_pb2 import ROUTE_AUTO, Route
 from router.cost.model import Speed, TransferCost
@@ -32,16 +32,10 @@ class WorkerView:
     num_prefills: int = 0
     backlog_seconds: float = 0.0
     """Of prefill that it has been given and has not done."""
-    prompts: Sequence[tuple[tuple[int, float], float]] = ()
-    """Those in the backlog: each one's `Prefill.rank`, and its seconds."""
     num_streams: int = 0
     """Answers that it is writing, or will be once their prefills end."""
-    num_unstarted: int = 0
-    """Of those, the ones whose prefills have not ended."""
-    num_returning: float = 0.0
-    """Sessions that it answered lately, and whose next turns are expected."""
     stream_seconds: float = 0.0
-    """What those add to each step."""
+    """What its streams add to each step."""
     prefill_share: float = 0.0
     """Of the last seconds, the share that it spent on prompts."""
     busy_share: float = 0.0
@@ -49,7 +43,14 @@ class WorkerView:
     free_bytes: float = float("inf")
     """On one rank. Parked snapshots count as free."""
     pressure: float = 0.0
-    """Orders workers that hold the same, from the most to the least inviting."""
+    """Orders workers that hold the same, the least loaded first."""
+    _: KW_ONLY  # the order of the fields above is public
+    prompts: Sequence[tuple[tuple[int, float], float]] = ()
+    """The backlog's prompts: each one's `PendingPrefill.rank`, and its seconds."""
+    num_unstarted: int = 0
+    """Of `num_streams`, the ones whose prefills have not ended."""
+    num_returning: float = 0.0
+    """Sessions that it answered lately, and whose next turns are expected."""
     max_prefill_share: float = 0.5
     """Of its time, what steps with a prompt may take while it has streams."""
     same_device: Sequence["WorkerView"] = field(default=(), repr=False)

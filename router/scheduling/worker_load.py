@@ -29,7 +29,13 @@ class DecodeReservation(NamedTuple):
 
 
 class WorkerLoadTracker:
-    """Keeps `view` up to date, so that placing a request rebuilds nothing."""
+    """Keeps one worker's `view` up to date, so that placing a request rebuilds nothing.
+
+    Owns that view, and the prefills and streams that this router has put on the worker. Called only
+    on the router's event loop, by the `ClusterState` and the `Dispatcher`. Each prefill or stream
+    that is counted in is counted out once. Load that the worker reports beyond those is another
+    router's.
+    """
 
     def __init__(self, hello: Hello, group: str, model: CostModel, now: float) -> None:
         self._model, self._reported_at, self._load = model, now, Load()

@@ -20,6 +20,12 @@ _SETTLE_SECONDS = 1.0
 
 
 class WorkerConnections:
+    """Owns one task and one channel for each address, on the router's event loop.
+
+    A worker is in the fleet exactly while its stream is open, and only once, whatever number of
+    addresses lead to it.
+    """
+
     def __init__(self, config: Config, fleet: Fleet) -> None:
         self._config, self._fleet = config, fleet
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -43,6 +49,12 @@ class WorkerConnections:
             await asyncio.sleep(_REDIAL_SECONDS)
             if 0 < len(self._tasks) <= len(self._fleet.connected()):
                 return
+
+    async def close(self) -> None:
+        """End every stream, and wait for its channel to close."""
+        tasks = list(self._tasks.values())
+        self.set_addresses(())
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _stay_connected(self, address: str) -> None:
         async with open_channel(self._config, address) as channel:

@@ -28,6 +28,8 @@ class AttemptListener(Protocol):
 
 @dataclass(eq=False)
 class WorkerHandle:
+    """The router's record of one connected worker or data-parallel rank."""
+
     address: str
     hello: Hello
     send: Callable[[Command], None]
@@ -57,17 +59,32 @@ class FleetWatcher(Protocol):
 
 
 class Fleet:
-    """To watchers and listeners, a worker that is condemned leaves, and joins again if pardoned."""
+    """Owns the handle of every connected worker, and passes each report to those who need it.
+
+    Called only on the router's event loop. A report goes to the inspectors, then the watchers, then
+    the listeners of its attempts and leases. A worker is either in `workers` or unhealthy, and an
+    unhealthy one has no attempts or leases: to watchers and listeners it has left, and it joins
+    again once it is marked healthy.
+    """
 
     def __init__(self) -> None:
         self.workers: dict[str, WorkerHandle] = {}
         """Those that are trusted, draining ones included."""
         self.watchers: list[FleetWatcher] = []
-        self.inspect: Callable[[WorkerHandle, Report], None] = lambda worker, report: None
-        """Sees every report first, and may condemn its worker."""
+        self._inspectors: list[Callable[[WorkerHandle, Report], None]] = []
         self.seconds_since_loss = float("inf")
-        """Of any worker. Whoever keeps time advances it."""
+        """Of any worker. See `advance_time`."""
         self._unhealthy: dict[str, WorkerHandle] = {}
+
+    def add_watcher(self, watcher: FleetWatcher) -> None:
+        self.watchers.append(watcher)
+
+    def add_inspector(self, inspect: Callable[[WorkerHandle, Report], None]) -> None:
+        """It sees every report first, an unhealthy worker's too, and may mark the worker."""
+        self._inspectors.append(inspect)
+
+    def advance_time(self, seconds: float) -> None:
+        self.seconds_since_loss += seconds
 
     def connected(self) -> list[WorkerHandle]:
         return [*self.workers.values(), *self._unhealthy.values()]
@@ -119,9 +136,12 @@ class Fleet:
         worker.send(Command(distrust=worker.id))
         worker.send(Command(resync=True))
 
+    condemn, pardon = mark_unhealthy, mark_healthy  # their names in version 0.1
+
     def on_report(self, worker: WorkerHandle, report: Report) -> None:
         """Watchers come first, so that a client's next turn finds what this one parked."""
-        self.inspect(worker, report)
+        for inspect in self._inspectors:
+            inspect(worker, report)
         if report.is_busy:
             return
         worker.load = report.load

@@ -21,16 +21,23 @@ class _CanarySchedule:
 
 
 class HealthChecker:
+    """Marks workers unhealthy and healthy again, by their silence, faults and canaries.
+
+    Owns each worker's canary schedule. Called only on the router's event loop, by the fleet and
+    the main loop's tick. A fault, a stall or a wrong first canary takes a worker out at once; later
+    canaries change its state only when `NUM_CANARIES_TO_DECIDE` in a row agree.
+    """
+
     def __init__(self, config: HealthConfig, fleet: Fleet, now: float) -> None:
         self._config, self._fleet, self._now = config, fleet, now
         self._records: WeakKeyDictionary[WorkerHandle, _CanarySchedule] = WeakKeyDictionary()
-        fleet.inspect = self._inspect
+        fleet.add_inspector(self._inspect)
 
     def tick(self, now: float) -> None:
         """Call several times a second."""
         # While this process was held up it could hear nobody, which is not the workers' fault.
         elapsed, self._now = min(now - self._now, 1.0), now
-        self._fleet.seconds_since_loss += elapsed
+        self._fleet.advance_time(elapsed)
         for worker in self._fleet.connected():
             if (record := self._records.get(worker)) is None:
                 continue

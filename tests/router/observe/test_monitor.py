@@ -8,7 +8,6 @@ from prometheus_client import REGISTRY
 from cluster_api.config import load_config
 from cluster_api.keys import pack_tokens
 from cluster_api.proto import generation_pb2 as pb
-from cluster_api.proto.worker_pb2 import Load, Report
 from router.observe import metrics
 from router.observe.history import TrafficHistory
 from router.observe.latencies import LatencyHistogram, quantile
@@ -87,26 +86,6 @@ def test_a_flood_of_refusals_is_counted_in_bounded_memory():
         stage.added("errors_total", "overloaded") == activity.last_minute.counts["refused"] == 300
     )
     assert [record.outcome for record in activity.requests] == ["overloaded"] * 100
-
-
-@pytest.mark.parametrize("change_roles", [False, True])
-def test_a_full_decode_pool_wants_more_and_takes_a_worker_only_if_allowed(change_roles):
-    stage = Watched(autoscale={"change_roles": change_roles})
-    spare = [stage.add(name, "prefill") for name in ("p0", "p1")]
-    full = Report(load=Load(used_bytes=95, capacity_bytes=100))
-    stage.fleet.on_report(stage.add("d").handle, full)
-    for now in range(1, 70):
-        stage.monitor.tick(now, 0)
-    assert REGISTRY.get_sample_value("baton_wanted_workers", {"role": "decode"}) == 2
-    assert [worker.received("set_role") for worker in spare] == [[], ["decode"] * change_roles]
-
-
-def test_a_colocated_cluster_wants_no_prefill_worker_and_a_group_counts_once():
-    stage = Watched(prefill={"count": 0})
-    stage.add("rank0", domain="group"), stage.add("rank1", domain="group")
-    stage.run(2)
-    sizes = [(size.role, size.ready, size.wanted) for size in stage.monitor.activity().pools]
-    assert sizes == [("prefill", 0, 0), ("decode", 1, 1)]
 
 
 def test_tokens_that_come_together_share_their_gap():

@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import Report
+from router.request.lifecycle import RequestState
 from tests.support.scripted import Stage, right_answer
 
 PICK = st.integers(0, 5)
@@ -99,6 +100,15 @@ class Lives(RuleBasedStateMachine):
             holders = [*worker.attempts.values(), *worker.leases.values()]
             assert not any(life.has_ended for life in holders)
             assert not holders or worker.id in self.stage.fleet.workers
+
+    @invariant()
+    def the_state_says_what_a_request_holds(self):
+        num_attempts = {RequestState.PREFILLING: 2, RequestState.DECODING: 1}
+        held = [each for w in self.stage.fleet.connected() for each in w.attempts.values()]
+        states = [client.life.state for client in self.clients]
+        for client, state in zip(self.clients, states, strict=True):
+            assert held.count(client.life) == num_attempts.get(state, 0), state
+        assert states.count(RequestState.WAITING) == len(self.stage.dispatcher.waiting)
 
     def teardown(self):
         """Once the faults stop, every request ends and every worker is left empty."""

@@ -1,0 +1,3 @@
+from router.scheduling.dispatcher import Dispatcher, Ticket
+
+__all__ = ["Dispatcher", "Ticket"]

@@ -1,0 +1,3 @@
+from router.scheduling.ticket import Ticket
+
+__all__ = ["Ticket"]
