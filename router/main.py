@@ -29,9 +29,13 @@ logger = logging.getLogger(__name__)
 
 SERVICE_NAME = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
 _HEALTH_SECONDS = 0.1
+_STOP_SECONDS = 0.5
 
 
 async def run_router(config: Config) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     collect_seldom()
     fleet = Fleet()
     dispatcher = Dispatcher(config, fleet, call_later=asyncio.get_running_loop().call_later)
@@ -54,9 +58,6 @@ async def run_router(config: Config) -> None:
     await server.start()
     logger.info("serving on port %d", config.router_port)
 
-    stopping = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     statuses, was_ready = health_pb2.HealthCheckResponse, None
     while not stopping.is_set():
         now = time.monotonic()
@@ -71,6 +72,10 @@ async def run_router(config: Config) -> None:
         was_ready = is_ready
         await asyncio.sleep(_HEALTH_SECONDS)
     # The server first: its requests would take closed connections for the loss of workers.
-    await server.stop(grace=0.5)
+    await server.stop(grace=_STOP_SECONDS)
     await discovery.aclose()
     await connections.close()
+    # gRPC's `stop` returns while its handlers are still ending. The loop's teardown would cancel
+    # them, and gRPC would log a CancelledError.
+    if handlers := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(handlers, timeout=_STOP_SECONDS)
