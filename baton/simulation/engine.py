@@ -1,18 +1,19 @@
-"""A simulated worker: a real worker's step policy and reports, over modelled time and memory."""
+"""A simulated engine: a real worker's step policy, over modelled time and memory."""
 
 import heapq
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
+from typing import Protocol
 
-from baton.simulation.clock import SimulatedClock
+from baton.simulation.clock import SimulatedClock, SimulatedTimer
 from baton.simulation.hardware import Machine
 from baton.simulation.job import Job
-from baton.simulation.store import Store
-from cluster_api.proto.worker_pb2 import Command, Hello, Report, Step
+from baton.simulation.memory import SimulatedMemory
+from cluster_api.proto.worker_pb2 import Step
 from engine_host.step_policy import PendingPrompt, StepInputs, StepPolicy
-from router.workers.fleet import Fleet, WorkerHandle
+from kv_transfer.scheduler.retention import Reason
 
 # Steps that only decode are simulated in runs of at most this long, with one report for each.
 _RUN_SECONDS = 1.0
@@ -21,60 +22,64 @@ _SHORT_RUN_SECONDS = 0.05
 _NUM_IDLE_REPORTS = 30
 
 
+class JobListener(Protocol):
+    def on_admit(self, job: Job) -> None:
+        """Reserve its memory, and start it or its pull."""
+
+    def on_chunk(self, job: Job) -> None:
+        """A step has moved its position on."""
+
+    def on_end(self, job: Job) -> None: ...
+    def send_offers(self) -> None: ...
+    def send_report(self, step: Step | None = None) -> None: ...
+
+
 class SimulatedEngine:
+    """Owns one worker's jobs, plans and times its steps, and parks states where jobs pass cuts.
+
+    At most one of its timers is pending. A job joins or leaves the prompts only between steps.
+    """
+
     def __init__(
         self,
-        hello: Hello,
         machine: Machine,
         policy: StepPolicy,
         clock: SimulatedClock,
-        fleet: Fleet,
+        memory: SimulatedMemory,
+        listener: JobListener,
     ) -> None:
-        self.machine, self._policy, self._clock, self._fleet = machine, policy, clock, fleet
-        self.worker = WorkerHandle(hello.worker_id, hello, self._obey)
-        state_bytes = machine.state_bytes // machine.num_ranks
-        sizes = machine.row_bytes, state_bytes, machine.block_tokens
-        self.store = Store(machine.capacity_bytes, *sizes)
-        self.report = Report(hello=self.worker.hello)
-        """What the next report carries."""
-        self.slowdown, self.link_free_at = 1.0, 0.0
+        self.machine, self._policy, self._clock = machine, policy, clock
+        self._memory, self._listener = memory, listener
         self.same_device: Sequence[SimulatedEngine] = ()
         self.device_share = 0.0
         """Of the step in progress, the share in which its kernels want the device."""
-        self._jobs: dict[Job, None] = {}
+        self.jobs: dict[str, Job] = {}
         self._later: list[tuple[int, Callable[[], None]]] = []
         self._prompts: dict[str, Job] = {}
         self._decoding: list[tuple[int, int, Job]] = []
-        self._num_steps = self._num_context_tokens = self._epoch = 0
+        self._num_steps = self._num_context_tokens = 0
         self._numbers, self._is_stepping = count(), False
         self._run: tuple[float, Step] | None = None
-        fleet.join(self.worker)
-        self._send()
+        self._timer = SimulatedTimer(None)
 
-    def submit(self, job: Job) -> None:
-        self._jobs[job] = None
-        length = min(job.num_prompt_tokens + job.num_output_tokens, self.machine.context_tokens)
-        job.pages = self.store.pages(job.keys, length)
+    def add(self, job: Job) -> None:
+        self.jobs[job.id] = job
         # vLLM schedules a step ahead, so a busy engine takes a newcomer one step late.
-        self.after_steps(1, partial(self._prompts.__setitem__, str(next(self._numbers)), job))
+        self.after_steps(1, partial(self._prompts.__setitem__, job.id, job))
 
-    def start(self, job: Job, position: int) -> None:
-        job.position, job.is_pulling = position, False
-        if position in job.cuts:
-            self.store.park(job.keys, position, job.cuts[position])
+    def abort(self, job_id: str) -> None:
+        """Only a prompt: no simulated client leaves in mid-answer."""
+        self.after_steps(1, partial(self._drop, job_id))
+
+    def _drop(self, job_id: str) -> None:
+        if job := self._prompts.pop(job_id, None):
+            del self.jobs[job_id]
+            if job.has_memory:
+                self._memory.release(job.pages)
 
     def after_steps(self, count: int, action: Callable[[], None]) -> None:
         """After the step in progress and `count` more, or as soon as it has nothing to compute."""
         self._later.append((count, action))
-        self.wake()
-
-    def _obey(self, command: Command) -> None:
-        key, length = command.keep.key, command.keep.num_tokens
-        for job in self._jobs:
-            if job.position < length <= job.num_prompt_tokens and job.keys.at(length) == key:
-                job.cuts[length] = True
-                return
-        self.report.not_kept.append(key)
         self.wake()
 
     def wake(self) -> None:
@@ -89,33 +94,33 @@ class SimulatedEngine:
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         """Replaces whatever this engine was going to do next."""
-        epoch = self._epoch = self._epoch + 1
-        self._clock.call_later(seconds, lambda: action() if epoch == self._epoch else None)
+        self._timer.cancel()
+        self._timer = self._clock.call_later(seconds, action)
 
-    def _describe(self, name: str, job: Job) -> PendingPrompt:
+    def _describe(self, job: Job) -> PendingPrompt:
         """Memory is counted in blocks of one byte."""
-        source = job.source
+        size = job.pages, job.num_reserved_tokens
         return PendingPrompt(
-            id=name,
+            id=job.id,
             num_remaining_tokens=job.num_prompt_tokens - job.position,
             max_chunk_tokens=job.num_chunk_tokens,
-            num_missing_blocks=0 if job.has_memory else self.store.running.count_missing(job.pages),
+            num_missing_blocks=0 if job.has_memory else self._memory.count_missing_bytes(*size),
             priority=job.priority,
             has_memory=job.has_memory,
             is_pulling=job.is_pulling,
-            num_unoffered_rows=source.num_prompt_tokens - source.position if source else 0,
-            num_part_rows=source.num_step_tokens if source else 0,
+            num_unoffered_rows=job.num_unoffered_rows,
+            num_part_rows=job.num_part_rows,
         )
 
     def _plan(self) -> dict[str, int]:
         """The tokens that each prompt computes in this step. Those that start take their memory."""
-        store, num_streams = self.store, len(self._decoding)
+        memory, num_streams = self._memory, len(self._decoding)
         num_running = num_streams + sum(job.has_memory for job in self._prompts.values())
         inputs = StepInputs(
-            prompts=[self._describe(*each) for each in self._prompts.items()],
+            prompts=list(map(self._describe, self._prompts.values())),
             max_tokens=max(1, self.machine.step_tokens - num_streams),
             num_streams=num_streams,
-            num_free_blocks=store.capacity_bytes - store.running.num_bytes,
+            num_free_blocks=memory.capacity_bytes - memory.used_bytes,
             num_free_slots=self.machine.max_running - num_running,
         )
         counts = {}
@@ -123,18 +128,26 @@ class SimulatedEngine:
             job = self._prompts[name]
             if not job.has_memory:
                 job.has_memory = True
-                store.reserve(job.pages)
-                job.on_admit(job)
-                store.trim()
+                self._listener.on_admit(job)
             if not job.is_pulling:
                 counts[name] = min(num_tokens, job.num_chunk_tokens)
+                self._park_if_cut(job, counts[name])
+        memory.trim()
         return counts
+
+    def _park_if_cut(self, job: Job, num_tokens: int) -> None:
+        """Before a step moves its state on."""
+        snapshots = job.snapshots
+        snapshots.settle_rungs(job.position, job.position + num_tokens)
+        if reason := snapshots.cuts.pop(job.position, None):
+            self._memory.park(snapshots.keys, job.position, job.pages, reason)
 
     def _do_what_is_due(self, is_idle: bool) -> None:
         while due := [action for count, action in self._later if is_idle or count <= 0]:
             self._later = [each for each in self._later if not is_idle and each[0] > 0]
             for action in due:
                 action()
+            self._listener.send_offers()
 
     def _begin_step(self) -> None:
         self._do_what_is_due(is_idle=False)
@@ -171,55 +184,42 @@ class SimulatedEngine:
         taken = sum(other.device_share for other in self.same_device)
         share = max(1 - taken, 1 / (1 + sum(o.device_share > 0 for o in self.same_device)))
         self.device_share = kernels / max(kernels, launch)
-        step.seconds = max(kernels / share, launch) * self.slowdown
+        step.seconds = max(kernels / share, launch)
 
     def _end_step(self, step: Step, num_steps: int, counts: dict[str, int]) -> None:
         self._run = None
         self._num_steps += num_steps
         self._num_context_tokens += num_steps * step.num_decodes
-        calls = []
         for name, num_tokens in counts.items():
             job = self._prompts[name]
-            if any(job.position <= rung < job.position + num_tokens for rung in job.rungs):
-                self.store.park(job.keys, job.position, is_checkpoint=True)
-            job.position, job.num_step_tokens = job.position + num_tokens, self.machine.step_tokens
-            calls.append(job.on_step)
-            if job.position in job.cuts:
-                self.store.park(job.keys, job.position, job.cuts[job.position])
+            job.position += num_tokens
+            self._listener.on_chunk(job)
             if job.position == job.num_prompt_tokens:
                 del self._prompts[name]
-                calls.append(job.on_prefilled)
                 last_step = self._num_steps + max(0, job.num_output_tokens - 1)
                 heapq.heappush(self._decoding, (last_step, next(self._numbers), job))
                 self._num_context_tokens += job.position
         while self._decoding and self._decoding[0][0] <= self._num_steps:
-            job = heapq.heappop(self._decoding)[2]
-            length = job.position + max(0, job.num_output_tokens - 1)
-            self._num_context_tokens -= length
-            self.store.release(job.pages)
-            self.store.park(job.keys, length)
-            del self._jobs[job]
-            calls.append(job.on_end)
-        if step.num_prefill_tokens or step.num_decodes:
-            self.report.step.CopyFrom(step)
-            for _ in range(num_steps):
-                self._policy.observe(step)
-        self._send()
-        for call in calls:
-            call()
+            self._finish(heapq.heappop(self._decoding)[2])
+        has_computed = bool(step.num_prefill_tokens or step.num_decodes)
+        for _ in range(num_steps if has_computed else 0):
+            self._policy.observe(step)
+        self._listener.send_report(step if has_computed else None)
         self._begin_step()
+
+    def _finish(self, job: Job) -> None:
+        """The last token of an answer is never fed."""
+        length = job.position + max(0, job.num_output_tokens - 1)
+        self._num_context_tokens -= length
+        ending = Reason.ANSWER_END if length > job.position else Reason.PROMPT_END
+        reason = job.snapshots.cuts.get(length, ending)
+        self._memory.park(job.snapshots.keys, length, job.pages, reason)
+        self._memory.release(job.pages)
+        self._memory.trim()
+        del self.jobs[job.id]
+        self._listener.on_end(job)
 
     def _idle(self, num_reports: int) -> None:
         if num_reports:
             self._after(_RUN_SECONDS, partial(self._idle, num_reports - 1))
-        self._send()
-
-    def _send(self) -> None:
-        report, self.report, store = self.report, Report(), self.store
-        evicted, stored = store.take_changes()
-        report.evicted.extend(evicted)
-        report.stored.extend(stored)
-        report.load.capacity_bytes = store.capacity_bytes
-        report.load.used_bytes = store.running.num_bytes
-        report.load.parked_bytes = store.num_bytes - store.running.num_bytes
-        self._fleet.on_report(self.worker, report)
+        self._listener.send_report()

@@ -10,12 +10,14 @@ from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationErr
 from cluster_api.config.load import read_settings
 from cluster_api.config.section import Bytes, Section
 from cluster_api.errors import UserError
+from cluster_api.keys import floor_to_chunk
 from cluster_api.proto.worker_pb2 import Hello, Step
 from router.cost.model import Speed, TransferCost, amounts_of
 
 _Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _CPU_LADDER_MIN_TOKENS = 256
+_MIN_PAGE_TOKENS = 256
 
 
 class Machine(Section):
@@ -64,6 +66,11 @@ class Machine(Section):
         if is_pool:
             return TransferCost(self.pool_seconds, self.pool_byte_seconds)
         return TransferCost(self.pull_seconds, self.pull_byte_seconds)
+
+    @property
+    def page_tokens(self) -> int:
+        """Only sets how coarsely memory is counted. Smaller pages would be slow to simulate."""
+        return floor_to_chunk(max(self.block_tokens, _MIN_PAGE_TOKENS))
 
     @property
     def context_tokens(self) -> int:

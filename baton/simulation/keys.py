@@ -2,13 +2,13 @@
 
 import struct
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from copy import copy
 
 from baton.bench.workload import TextSpan
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
 
-_KEY = struct.Struct("<QQ")
+_KEY = struct.Struct("<II")
 
 
 class SpanKeys(PrefixKeys):
@@ -24,13 +24,9 @@ class SpanKeys(PrefixKeys):
     def at(self, num_tokens: int) -> bytes:
         return _KEY.pack(self.nodes[bisect_left(self.ends, num_tokens)], num_tokens)
 
-    def backwards(self) -> Iterator[tuple[int, int]]:
-        """Each span's node, and the length at its end."""
-        return zip(reversed(self.nodes), reversed(self.ends), strict=True)
 
-
-def node_of(key: bytes) -> int:
-    return int(_KEY.unpack(key)[0])
+LiveKeys = dict[str, tuple[SpanKeys, SpanKeys]]
+"""By the id of a request that has not ended: its prompt's keys, and those with its answer."""
 
 
 class KeyMaker:

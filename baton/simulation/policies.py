@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from enum import StrEnum
 from itertools import count
 
-from baton.simulation.engine import SimulatedEngine
-from baton.simulation.keys import SpanKeys
+from baton.simulation.keys import LiveKeys, SpanKeys
+from baton.simulation.worker import SimulatedWorker
 from cluster_api.proto.generation_pb2 import Output
 from router.scheduling.ticket import Ticket
 from router.scheduling.types import Plan
@@ -21,21 +21,26 @@ class Policy(StrEnum):
     ROUND_ROBIN = "round-robin"
 
 
-class Baseline:
+class BaselineDispatcher:
     """Has the dispatcher's methods. Every prompt goes to a prefill worker, if there is one."""
 
     def __init__(
-        self, policy: Policy, prefill: Sequence[SimulatedEngine], decode: Sequence[SimulatedEngine]
+        self,
+        policy: Policy,
+        prefill: Sequence[SimulatedWorker],
+        decode: Sequence[SimulatedWorker],
+        live_keys: LiveKeys,
     ) -> None:
         self._policy, self._prefill, self._decode = policy, prefill, decode
-        self._turns = count()
+        self._live_keys, self._turns = live_keys, count()
         self._sessions: dict[str, int] = {}
         self._backlogs: Counter[str] = Counter()
         self._streams: Counter[str] = Counter()
         self._prefills: dict[Ticket, tuple[str, int]] = {}
         self._decodes: dict[Ticket, str] = {}
 
-    def submit(self, ticket: Ticket, keys: SpanKeys) -> None:
+    def submit(self, ticket: Ticket) -> None:
+        keys = self._live_keys[ticket.request.request_id][0]
         last = len(keys) - 1
         if self._policy is Policy.ATTENTION_ONLY:
             first, decode = self._by_rows(self._prefill or self._decode, keys), None
@@ -48,13 +53,13 @@ class Baseline:
             decode = self._decode[number % len(self._decode)]
             first = self._prefill[number % len(self._prefill)] if self._prefill else decode
         decode = decode or first
-        first, expected = (first, first.store.count_rows(keys, last)) if last else (decode, 0)
-        self._prefills[ticket] = first.worker.id, len(keys) - expected
-        self._decodes[ticket] = decode.worker.id
-        self._backlogs[first.worker.id] += len(keys) - expected
-        self._streams[decode.worker.id] += 1
-        prefill = None if first is decode else first.worker.id
-        ticket.on_plan(Plan(decode.worker.id, prefill, None, expected, self._policy))
+        first, expected = (first, _count_rows(first, keys)) if last else (decode, 0)
+        self._prefills[ticket] = first.id, len(keys) - expected
+        self._decodes[ticket] = decode.id
+        self._backlogs[first.id] += len(keys) - expected
+        self._streams[decode.id] += 1
+        prefill = None if first is decode else first.id
+        ticket.on_plan(Plan(decode.id, prefill, None, expected, self._policy))
 
     def on_prefilled(self, ticket: Ticket) -> None:
         if work := self._prefills.pop(ticket, None):
@@ -66,12 +71,18 @@ class Baseline:
     def finish(self, ticket: Ticket) -> None:
         self._streams[self._decodes.pop(ticket)] -= 1
 
-    def _by_rows(self, engines: Sequence[SimulatedEngine], keys: SpanKeys) -> SimulatedEngine:
+    def _by_rows(self, workers: Sequence[SimulatedWorker], keys: SpanKeys) -> SimulatedWorker:
         """Fewest tokens to compute, its own and those queued. A stream counts as a whole step."""
 
-        def score(engine: SimulatedEngine) -> tuple[int, int]:
-            name, rows = engine.worker.id, engine.store.count_rows(keys, max(1, len(keys) - 1))
-            streams = self._streams[name] * engine.machine.step_tokens
-            return self._backlogs[name] + streams - rows, engine.store.num_bytes
+        def score(worker: SimulatedWorker) -> tuple[int, int]:
+            name, rows = worker.id, _count_rows(worker, keys)
+            streams = self._streams[name] * worker.machine.step_tokens
+            return self._backlogs[
+                name
+            ] + streams - rows, worker.memory.used_bytes + worker.memory.parked_bytes
 
-        return min(engines, key=score)
+        return min(workers, key=score)
+
+
+def _count_rows(worker: SimulatedWorker, keys: SpanKeys) -> int:
+    return worker.memory.cache.match(keys, len(keys) - 1).num_rows

@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 from cluster_api.percentiles import Percentiles
-from cluster_api.proto.generation_pb2 import Error
-from router.scheduling.types import Plan
+from cluster_api.proto.generation_pb2 import Error, Placement
 
 
 @dataclass(slots=True)
@@ -16,7 +15,7 @@ class SimulatedOutcome:
     num_prompt_tokens: int
     num_output_tokens: int
     num_ideal_cached_tokens: int = 0
-    plan: Plan | None = None
+    placement: Placement | None = None
     error: Error | None = None
     num_cached_tokens: int = 0
     moved_bytes: int = 0
@@ -68,7 +67,7 @@ class SimulationSummary:
 def summarise(
     outcomes: Sequence[SimulatedOutcome], targets: SimulationTargets
 ) -> SimulationSummary:
-    pairs = [(o, o.plan) for o in outcomes if o.plan and o.ended_at < float("inf")]
+    pairs = [(o, o.placement) for o in outcomes if o.placement and o.ended_at < float("inf")]
     served, count = [o for o, _ in pairs], max(1, len(pairs))
     seconds = max((o.ended_at for o in served), default=0.0)
     num_good = sum(map(targets.are_met, served))
@@ -84,7 +83,8 @@ def summarise(
         attainment=num_good / max(1, len(outcomes)),
         goodput=num_good / seconds if seconds else 0.0,
         computed_over_ideal=computed / max(1, ideal),
-        predicted_share=sum(o.num_cached_tokens == p.num_cached_tokens for o, p in pairs) / count,
-        local_share=sum(plan.prefill is None for _, plan in pairs) / count,
+        predicted_share=sum(o.num_cached_tokens == p.num_predicted_cached_tokens for o, p in pairs)
+        / count,
+        local_share=sum(p.prefill_worker == p.decode_worker for _, p in pairs) / count,
         moved_bytes=sum(o.moved_bytes for o in served),
     )

@@ -100,12 +100,13 @@ def test_an_evicted_session_comes_back_from_the_pool(pool_bytes, is_reused):
     sessions = synthetic_sessions(3, 2, 1, 20_000, 100, 10, think_seconds=60)
     outcomes = run(sessions, 0, 1, pool_bytes, ramp_seconds=30, hardware=hardware)
     assert (outcomes[3].num_cached_tokens == 20_010) == is_reused
-    assert outcomes[3].num_cached_tokens == outcomes[3].plan.num_cached_tokens
+    assert outcomes[3].num_cached_tokens == outcomes[3].placement.num_predicted_cached_tokens
 
 
 def test_64_sessions_with_one_prefix_spread_over_the_prefill_workers_and_compute_it_once():
     outcomes = run(synthetic_sessions(64, 1, num_output_tokens=20), 4, 4)
-    counts = Counter(outcome.plan.prefill for outcome in outcomes if outcome.plan.prefill)
+    placements = [outcome.placement for outcome in outcomes]
+    counts = Counter(p.prefill_worker for p in placements if p.prefill_worker != p.decode_worker)
     assert len(counts) == 4 and max(counts.values()) <= 0.4 * counts.total()
     assert sum(outcome.num_cached_tokens < 19_968 for outcome in outcomes) == 1
 
@@ -116,7 +117,7 @@ def test_at_three_times_capacity_goodput_holds_and_refusals_come_at_once(num_pre
     peak, over = (replay(with_target(num_prefill), cold(n * capacity, 30)) for n in (1, 3))
     assert summarise(over, TARGETS).goodput > 0.9 * summarise(peak, TARGETS).goodput
     refused = [outcome for outcome in over if outcome.error]
-    assert len(refused) > len(over) / 2 and not any(outcome.plan for outcome in refused)
+    assert len(refused) > len(over) / 2 and not any(outcome.placement for outcome in refused)
     assert sum(o.ended_at == o.sent_at for o in refused) > 0.8 * len(refused)
 
 
