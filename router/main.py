@@ -76,6 +76,6 @@ async def run_router(config: Config) -> None:
     await discovery.aclose()
     await connections.close()
     # gRPC's `stop` returns while its handlers are still ending. The loop's teardown would cancel
-    # them, and gRPC would log a CancelledError.
+    # them, which gRPC can log as a CancelledError.
     if handlers := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(handlers, timeout=_STOP_SECONDS)
