@@ -5,37 +5,40 @@ python -m benchmarks.stock_frontend MODEL PORT ROUTER
 
 import asyncio
 import sys
-from unittest.mock import patch
 
 import uvicorn
 import uvloop
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
+from vllm.renderers import renderer_from_config
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.core_client import EngineCoreClient
 
 from baton.models import find_model
 from cluster_api.config import Config
 from gateway.context import CURRENT, RequestContext
-from gateway.convert import to_engine_output
-from gateway.engine_client import RouterClient
-from gateway.frontend import frontend_config, parse_flags
+from gateway.streams import TokenStreams
+from gateway.vllm_adapter.convert import to_engine_output
+from gateway.vllm_adapter.engine import supplying
+from gateway.vllm_adapter.engine_client import RouterClient
+from gateway.vllm_adapter.flags import frontend_config, parse_flags
 
 
 class StepClient(RouterClient):
-    """Hands on each message from the router as it comes, as vLLM's client does an engine's."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self._steps: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
-
     async def add_request_async(self, request):
         CURRENT.set(RequestContext())
         await super().add_request_async(request)
 
     async def get_output_async(self):
-        return await self._steps.get()
+        return await self._streams.steps.get()
+
+
+class StepStreams(TokenStreams):
+    """Hands on each message from the router as it comes, as vLLM's client does an engine's."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.steps: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
 
     def _on_outputs(self, outputs):
         converted = [
@@ -45,14 +48,14 @@ class StepClient(RouterClient):
             for item in outputs
             if isinstance(item, tuple) or item.token_ids
         ]
-        self._steps.put_nowait(EngineCoreOutputs(outputs=converted))
+        self.steps.put_nowait(EngineCoreOutputs(outputs=converted))
 
 
 async def main(model: str, port: str, router: str, *flags: str) -> None:
     config = Config(model=model, gateway={"routers": [router]})
     args = parse_flags(config, [*find_model(model, with_weights=False).frontend_flags(), *flags])
     vllm_config = frontend_config(args)
-    with patch.object(EngineCoreClient, "make_async_mp_client", return_value=StepClient(config)):
+    with supplying(StepClient(StepStreams(config)), renderer_from_config(vllm_config)):
         engine = AsyncLLM(vllm_config, None, log_stats=False, log_requests=False)
     app = build_app(args, ("generate",), vllm_config.model_config)
     await init_app_state(engine, app.state, args, ("generate",))

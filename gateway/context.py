@@ -23,6 +23,8 @@ class ChatPrompt:
 
 @dataclass
 class RequestContext:
+    """Written by the thread that checks the body, and after that only by the event loop."""
+
     caller: Caller = field(default_factory=Caller)
     route: "Route.ValueType" = ROUTE_AUTO
     ignored: set[str] = field(default_factory=set)

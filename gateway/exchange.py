@@ -14,12 +14,11 @@ from urllib.parse import quote
 import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
-from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
-from gateway.apis.call import Call
+from cluster_api.config.gateway import GatewayConfig
 from gateway.context import CURRENT
 from gateway.errors import ApiError
-from gateway.vllm_errors import from_exception, from_response
+from gateway.frontend import ApiCall, Frontend
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -35,9 +34,15 @@ class _Stalled(Exception):
 
 
 class Exchange(Response):
-    def __init__(self, call: Call) -> None:
+    """Owns one client's connection, and the task that answers it. It runs on the event loop.
+
+    The head is sent once. However it ends, whatever the request has running is cancelled.
+    """
+
+    def __init__(self, call: ApiCall, frontend: Frontend, config: GatewayConfig) -> None:
         super().__init__()
-        self._call, self._context, self._config = call, call.context, call.frontend.config
+        self._call, self._context, self._frontend = call, call.context, frontend
+        self._config = config
         self._held: list[str] | None = None
         """A stream's events that have not been sent; None unless there is a stream."""
         self._has_head, self._is_sending, self._sent_at = False, False, time.monotonic()
@@ -61,15 +66,13 @@ class Exchange(Response):
         finally:
             answer.cancel()
             leaving.cancel()
-            await self._call.frontend.engine.abort(self._context.engine_ids, internal=True)
+            await self._frontend.abort(self._context)
         if not self._has_head:  # the client left; this is only for the metrics
             await Response(status_code=499)(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive) -> None:
         try:
             result = await self._call.run()
-            if isinstance(result, ErrorResponse):
-                raise from_response(result)
             if isinstance(result, AsyncGenerator):
                 await self._stream(result)
                 return
@@ -78,7 +81,7 @@ class Exchange(Response):
         except _Stalled:
             raise
         except Exception as error:
-            failure = self._context.failure or from_exception(error)
+            failure = self._context.failure or self._frontend.explain(error)
             if self._has_head:
                 await self._write(self._call.frame_failure(failure), is_last=True)
                 return

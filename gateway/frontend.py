@@ -1,113 +1,80 @@
-"""vLLM's handlers, built without an engine, with the gateway's own parts put in."""
+"""What the HTTP layer needs of whatever turns requests into tokens, and tokens into answers."""
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from enum import StrEnum
+from typing import Any, Protocol
 
-from starlette.datastructures import State
-from vllm.config import DeviceConfig, VllmConfig
-from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.common.cli_args import make_arg_parser
-from vllm.entrypoints.launchers.api_server.app_state import init_app_state
-from vllm.renderers.kimi_k3 import KimiK3Renderer
-from vllm.utils.argparse_utils import FlexibleArgumentParser
+import orjson
 
-from cluster_api.config import Config
-from cluster_api.config.gateway import GatewayConfig
-from cluster_api.errors import UserError
-from gateway.conversation import images_of, read_conversation
-from gateway.engine import Engine
-from gateway.engine_client import RouterClient
-from gateway.errors import invalid
-from gateway.k3.parser import Vocabulary, make_parser
-from gateway.k3.renderer import K3Renderer
-from gateway.token_ids import by_largest
-
-_DEFAULT_FLAGS = (
-    "--enable-prompt-tokens-details",
-    "--disable-log-stats",
-    "--mm-processor-cache-gb=0",  # it assumes that one engine receives every request
-)
-_REPLACED_FLAGS = {
-    "api_key": "security.api_key",
-    "ssl_certfile": "security.tls",
-    "allowed_media_domains": "gateway.image_domains",
-}
-_NEAREST_EFFORTS = {"minimal": "low", "medium": "high", "xhigh": "max"}
+from gateway.body import Body
+from gateway.context import RequestContext
+from gateway.errors import ApiError
 
 
-@dataclass(frozen=True)
-class Frontend:
-    config: GatewayConfig
-    engine: Engine
-    handlers: State
-    is_k3: bool
+class ApiPath(StrEnum):
+    """The routes that take a JSON body for the model."""
+
+    COMPLETIONS = "/v1/completions"
+    CHAT = "/v1/chat/completions"
+    RESPONSES = "/v1/responses"
+    MESSAGES = "/v1/messages"
+    COUNT_TOKENS = "/v1/messages/count_tokens"
+    TOKENIZE = "/tokenize"
+    DETOKENIZE = "/detokenize"
 
 
-def parse_flags(config: Config, flags: Sequence[str]) -> Any:
-    parser = make_arg_parser(FlexibleArgumentParser(add_help=False))
-    name = f"--served-model-name={config.model_name}"
-    args, unknown = parser.parse_known_args([*_DEFAULT_FLAGS, name, *flags])
-    if unknown:
-        raise UserError(f"vLLM's frontend does not take {' '.join(unknown)}")
-    for flag, setting in _REPLACED_FLAGS.items():
-        if getattr(args, flag):
-            raise UserError(f"--{flag.replace('_', '-')} has no effect here: set {setting}")
-    args.allowed_media_domains = config.gateway.image_domains or None
-    os.environ["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = "0"  # or a listed host could point anywhere
-    return args
+class ApiCall(ABC):
+    """One checked request, and how its API writes an answer, a heartbeat and a failure.
+
+    It may be constructed on a worker thread. After that only the event loop calls it, through
+    one `Exchange`, and `run` at most once.
+    """
+
+    def __init__(self, context: RequestContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    async def run(self) -> Any:
+        """A whole answer for `dump`, or an async generator of events for `frame`."""
+
+    @abstractmethod
+    def dump(self, answer: Any) -> Any:
+        """The answer as JSON values."""
+
+    def frame(self, event: Any) -> str:
+        return str(event)
+
+    def heartbeat(self) -> str:
+        return ": waiting\n\n"
+
+    def frame_failure(self, error: ApiError) -> str:
+        return server_event(error.for_openai()) + "data: [DONE]\n\n"
 
 
-def frontend_config(args: Any) -> VllmConfig:
-    """The model's description alone: no device, weights or cache."""
-    engine_args = AsyncEngineArgs.from_cli_args(args)
-    model_config = engine_args.create_model_config()
-    model_config.quantization = None  # vLLM would check it against this machine's device
-    structured = engine_args.structured_outputs_config
-    structured.reasoning_parser = engine_args.reasoning_parser or structured.reasoning_parser
-    engine_args._set_default_reasoning_config_args()
-    vllm_config = VllmConfig(
-        model_config=model_config,
-        device_config=DeviceConfig("cpu"),
-        structured_outputs_config=structured,
-        reasoning_config=engine_args.reasoning_config,
-    )
-    # Or vLLM would name images by a counter, not by their content, and keys would collide.
-    vllm_config.cache_config.enable_prefix_caching = True
-    return vllm_config
+class Frontend(Protocol):
+    """One for each process. `read_call` and `metrics` may run on any thread."""
+
+    @property
+    def is_healthy(self) -> bool: ...
+
+    def read_call(
+        self, path: ApiPath, body: Body, context: RequestContext, request_id: str
+    ) -> ApiCall:
+        """Raises ApiError if the request is bad. May change `body`."""
+
+    async def abort(self, context: RequestContext) -> None:
+        """Cancels whatever the request still has running."""
+
+    def explain(self, error: Exception) -> ApiError:
+        """What the client is told of an exception from `ApiCall.run` or from its events."""
+
+    async def list_models(self) -> Any:
+        """The body of `/v1/models`."""
+
+    def metrics(self) -> bytes:
+        """In Prometheus's text format, over all of the gateway's processes."""
 
 
-async def build_frontend(config: GatewayConfig, args: Any, client: RouterClient) -> Frontend:
-    engine, handlers = Engine(frontend_config(args), client), State()
-    renderer = engine.renderer
-    renderer.validate_token_ids = by_largest(renderer.validate_token_ids)
-    is_k3 = isinstance(renderer, KimiK3Renderer)
-    if is_k3:
-        nearest = {k: v for k, v in _NEAREST_EFFORTS.items() if k not in renderer._thinking_efforts}
-        args.reasoning_effort_map = nearest | (args.reasoning_effort_map or {})
-    await init_app_state(engine, handlers, args, ("generate",))
-    render = await _fit_k3(config, engine, handlers) if is_k3 else renderer.render_messages_async
-
-    async def render_checked(given: Sequence[Any], params: Any) -> Any:
-        messages = read_conversation(given, config)
-        if not engine.model_config.supports_multimodal_inputs and images_of(messages):
-            raise invalid("messages", "this model does not take images")
-        if not is_k3:  # its tools are all declared at the top
-            messages = [message for message in messages if "tools" not in message]
-        return await render(messages, params)
-
-    renderer.render_messages_async = render_checked
-    return Frontend(config, engine, handlers, is_k3)
-
-
-async def _fit_k3(config: GatewayConfig, engine: Engine, handlers: State) -> Any:
-    vocabulary = Vocabulary(engine.renderer.tokenizer)
-    if vllm_parser := handlers.online_renderer.parser:
-        parser, engine.k3_vocabulary = make_parser(vllm_parser, vocabulary), vocabulary
-        handlers.online_renderer.parser = handlers.openai_serving_responses.parser = parser
-        handlers.openai_serving_chat.parser_cls = parser
-        handlers.anthropic_serving_messages.parser_cls = parser
-    renderer = K3Renderer(engine.renderer, vocabulary, config.token_cache_bytes)
-    await renderer.check_encoder()
-    return renderer.render
+def server_event(data: dict[str, Any], is_named: bool = False) -> str:
+    name = f"event: {data['type']}\n" if is_named else ""
+    return f"{name}data: {orjson.dumps(data).decode()}\n\n"

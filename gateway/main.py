@@ -7,7 +7,8 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -27,10 +28,7 @@ def serve_gateway(config: Config, flags: Sequence[str]) -> None:
     if config.security.tls.http:
         check_certificate(config.security.tls)
     if config.gateway.processes == 1:
-        from gateway.frontend import parse_flags
-        from gateway.server import serve
-
-        uvloop.run(serve(config, parse_flags(config, flags)))
+        uvloop.run(_load_server(config, flags)())
         return
     with tempfile.TemporaryDirectory(prefix="baton-metrics-") as folder:
         # Before any metric exists, so that each process's /metrics counts for all of them.
@@ -39,18 +37,25 @@ def serve_gateway(config: Config, flags: Sequence[str]) -> None:
         _keep_processes(config, flags)
 
 
-def _keep_processes(config: Config, flags: Sequence[str]) -> None:
-    from gateway.frontend import parse_flags
+def _load_server(config: Config, flags: Sequence[str]) -> Callable[..., Coroutine[Any, Any, None]]:
+    """Imports vLLM and creates the metrics. The result serves, and takes `on_ready`."""
     from gateway.server import serve
+    from gateway.vllm_adapter.flags import parse_flags
+    from gateway.vllm_adapter.frontend import build_frontend
 
-    args, children = parse_flags(config, flags), dict[Any, Any]()
+    args = parse_flags(config, flags)
+    return partial(serve, config, partial(build_frontend, config.gateway, args))
+
+
+def _keep_processes(config: Config, flags: Sequence[str]) -> None:
+    serve, children = _load_server(config, flags), dict[Any, Any]()
 
     async def serve_as_child(ready: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         parent, loop = multiprocessing.parent_process(), asyncio.get_running_loop()
         assert parent is not None
         loop.add_reader(parent.sentinel, os._exit, 1)  # the parent was killed
-        await serve(config, args, ready.set)
+        await serve(ready.set)
 
     def start() -> None:
         ready = _FORK.Event()

@@ -10,7 +10,11 @@ _MAX_WAIT_SECONDS = 0.1
 
 
 class Pacer:
-    """An event costs far more than a token, so the rate of events is what it bounds."""
+    """Bounds the rate of events, since an event costs far more than a token.
+
+    It owns the outputs that wait. Only the event loop calls it, and only one task calls `take`.
+    A request's tokens keep their order, and its first and last outputs never wait.
+    """
 
     def __init__(self, events_per_second: float) -> None:
         self._events_per_second = events_per_second

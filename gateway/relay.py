@@ -30,7 +30,7 @@ _MAX_LOST_ROUTERS = 3
 
 
 @dataclass
-class _Open:
+class _RelayedRequest:
     request: GenerateRequest
     """Its `output_token_ids` are those delivered so far."""
     deadline: float | None
@@ -39,6 +39,12 @@ class _Open:
 
 
 class Relay:
+    """Owns the channels to the routers, and each open request with the tokens it has so far.
+
+    Only the event loop calls it. One router is in use at a time, and every open request has been
+    sent to it or waits for the next. Each token is delivered once, whichever router made it.
+    """
+
     def __init__(self, config: Config, deliver: Callable[[Sequence[Output | Token]], None]) -> None:
         """`deliver` gets each request's outputs until one has a finish, or it is cancelled."""
         addresses = config.gateway.routers or [join_address(config.host, config.router_port)]
@@ -48,7 +54,7 @@ class Relay:
         """Of the router in use."""
         self._deliver, self._failover_seconds = deliver, config.health.failover_seconds
         self._outbox: Outbox[GenerateRequest | str] | None = None
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, _RelayedRequest] = {}
         self._lost_at = time.monotonic()
         self._task = asyncio.create_task(self._keep())
 
@@ -61,7 +67,7 @@ class Relay:
             # A seed that a router chose would die with it.
             request.sampling.seed = secrets.randbits(62)
         deadline = now + request.timeout_seconds if request.timeout_seconds else None
-        self._open[request.request_id] = _Open(request, deadline)
+        self._open[request.request_id] = _RelayedRequest(request, deadline)
         if self._outbox is not None:
             self._outbox.put(request)
 

@@ -3,32 +3,35 @@
 import gc
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from types import FrameType
-from typing import Any
 
 import uvicorn
 
 from cluster_api.config import Config
 from cluster_api.errors import UserError
-from gateway.app import CALLS, build_app
-from gateway.engine_client import RouterClient
-from gateway.frontend import build_frontend
+from gateway.app import build_app
+from gateway.frontend import ApiPath, Frontend
 from gateway.observe import ObserveMiddleware
+from gateway.streams import TokenStreams
 
 
-class _Server(uvicorn.Server):
+class _HttpServer(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT:
             self.config.timeout_graceful_shutdown = 1
         super().handle_exit(sig, frame)
 
 
-async def serve(config: Config, args: Any, on_ready: Callable[[], object] = lambda: None) -> None:
-    client, tls = RouterClient(config), config.security.tls
-    frontend = await build_frontend(config.gateway, args, client)
+async def serve(
+    config: Config,
+    build_frontend: Callable[[TokenStreams], Awaitable[Frontend]],
+    on_ready: Callable[[], object] = lambda: None,
+) -> None:
+    streams, tls = TokenStreams(config), config.security.tls
+    app = build_app(config, await build_frontend(streams), streams.relay)
     settings = uvicorn.Config(
-        ObserveMiddleware(build_app(config, frontend, client.relay), routes=set(CALLS)),
+        ObserveMiddleware(app, routes={path.value for path in ApiPath}),
         log_config=None,
         access_log=False,
         log_level="warning",
@@ -43,7 +46,7 @@ async def serve(config: Config, args: Any, on_ready: Callable[[], object] = lamb
     gc.set_threshold(20_000)  # a long conversation is thousands of objects, and none is a cycle
     listener = _listen(config)
     on_ready()
-    await _Server(settings).serve([listener])
+    await _HttpServer(settings).serve([listener])
 
 
 def _listen(config: Config) -> socket.socket:

@@ -1,1 +1,1 @@
-"""Each HTTP API: what is checked and changed before vLLM's handler, and after it."""
+"""What each HTTP API accepts, refuses or ignores, as functions of the JSON body."""

@@ -38,14 +38,17 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _ChatPart:
     messages: Sequence[Message]
     options: Options
     is_head: bool = False
 
 
 class ChatEncoder:
-    """For one event loop. Only `encode` itself runs on other threads."""
+    """Owns the ids of recent groups. Its result always equals `encode` on the whole chat.
+
+    Only the event loop calls it and touches the cache. `encode` itself runs on other threads.
+    """
 
     def __init__(self, encode: Encode, capacity_bytes: int) -> None:
         self._encode = encode
@@ -64,7 +67,11 @@ class ChatEncoder:
             for names in (_HEAD_OPTIONS, _TAIL_OPTIONS)
         )
         system, *groups = split_groups(messages)
-        parts = [_Part(system, head, True), *(_Part(g, shared) for g in groups), _Part([], tail)]
+        parts = [
+            _ChatPart(system, head, True),
+            *(_ChatPart(g, shared) for g in groups),
+            _ChatPart([], tail),
+        ]
         keys = [_key(tenant, part) for part in parts]
         found = {key: ids for key in keys if (ids := self._cache.get(key)) is not None}
         if missing := {k: part for k, part in zip(keys, parts, strict=True) if k not in found}:
@@ -77,7 +84,7 @@ class ChatEncoder:
         has_system = bool(system or options.get("tools"))
         return Encoded(whole, len(found[keys[0]]) * has_system, len(found[keys[-1]]))
 
-    def _encode_parts(self, parts: list[_Part], shared: Options) -> list["array[int]"]:
+    def _encode_parts(self, parts: list[_ChatPart], shared: Options) -> list["array[int]"]:
         num_leading = len(self._encode([_ANCHOR], **shared))
         num_anchor = len(self._encode([_ANCHOR, _ANCHOR], **shared)) - num_leading
         return [
@@ -107,7 +114,7 @@ def split_groups(messages: list[Message]) -> list[list[Message]]:
     return groups
 
 
-def _key(tenant: str, part: _Part) -> bytes:
+def _key(tenant: str, part: _ChatPart) -> bytes:
     # The encoder sorts the keys of schemas, but keeps the order of a call's arguments.
     options = orjson.dumps([tenant, part.is_head, part.options], option=orjson.OPT_SORT_KEYS)
     return sha256(options + orjson.dumps(part.messages)).digest()

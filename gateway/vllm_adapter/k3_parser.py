@@ -25,7 +25,9 @@ from gateway.k3.answer import AnswerReader, CallPiece
 from gateway.k3.markup import CLOSE, END, OPEN, SPELLINGS, MarkupDecoder, token_table
 
 
-class Vocabulary:
+class K3Vocabulary:
+    """Each token's bytes, and the ids of K3's markers. It never changes."""
+
     def __init__(self, tokenizer: Any) -> None:
         special = {index: str(token) for index, token in tokenizer.added_tokens_decoder.items()}
         special |= {tokenizer.convert_tokens_to_ids(spelling): spelling for spelling in SPELLINGS}
@@ -35,8 +37,8 @@ class Vocabulary:
         self.last_ids = {self.end_id, tokenizer.eos_token_id}
 
 
-class Detokenizer(BaseIncrementalDetokenizer):
-    def __init__(self, params: Any, vocabulary: Vocabulary, hides_tags: bool) -> None:
+class K3Detokenizer(BaseIncrementalDetokenizer):
+    def __init__(self, params: Any, vocabulary: K3Vocabulary, hides_tags: bool) -> None:
         super().__init__(SimpleNamespace(sampling_params=params))
         self._decode = MarkupDecoder(vocabulary.table, hides_tags).decode
 
@@ -44,14 +46,14 @@ class Detokenizer(BaseIncrementalDetokenizer):
         return self._decode(next_token_id)
 
 
-def make_parser(vllm_parser: type, vocabulary: Vocabulary) -> type:
-    return type("K3Parser", (_Reading, vllm_parser), {"vocabulary": vocabulary})
+def make_parser(vllm_parser: type, vocabulary: K3Vocabulary) -> type:
+    return type("K3Parser", (_K3Parsing, vllm_parser), {"vocabulary": vocabulary})
 
 
-class _Reading:
+class _K3Parsing:
     """Overrides of vLLM's `Parser`. One instance reads one answer."""
 
-    vocabulary: Vocabulary
+    vocabulary: K3Vocabulary
     _num_reasoning_tokens, _is_counting = 0, True
 
     @cached_property

@@ -13,18 +13,20 @@ from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
-from gateway.apis.call import Call, check_schemas, server_event
-from gateway.apis.late_tools import declare_in_place, names_loaded_by
+from gateway.apis.checks import check_schemas
 from gateway.body import Body
 from gateway.conversation import without_billing_line
 from gateway.errors import ApiError, invalid
+from gateway.frontend import server_event
+from gateway.vllm_adapter.apis.call import HandlerCall
+from gateway.vllm_adapter.apis.late_tools import declare_in_place, names_loaded_by
 
 # vLLM's extensions to Chat Completions that mean the same here.
 _EXTENSIONS = ("seed", "ignore_eos", "logit_bias", "structured_outputs", "priority")
 _RESULT_BLOCKS = ("text", "image", "tool_reference")
 
 
-class _Converter(AnthropicServingMessages):
+class _MessagesConverter(AnthropicServingMessages):
     @classmethod
     def _build_base_request(cls, request: Any, messages: list[Any]) -> Any:
         converted = super()._build_base_request(request, [])
@@ -42,7 +44,7 @@ class _Converter(AnthropicServingMessages):
                 converted.append({"role": "system", "content": "", "loads": names})
 
 
-class Messages(Call):
+class MessagesCall(HandlerCall):
     model: Any = AnthropicMessagesRequest
     _has_started = False
 
@@ -52,10 +54,10 @@ class Messages(Call):
         self._check_blocks(given)
         if body.get("metadata"):
             self.context.ignored.add("metadata")
-        handler, is_k3 = self.handlers.anthropic_serving_messages, self.frontend.is_k3
+        handler, is_k3 = self.handlers.anthropic_serving_messages, self.serving.is_k3
         # K3 reads a system message wherever it stands, so a new reminder changes nothing earlier.
         merges = handler._merge_inline_system and not is_k3
-        request = _Converter.to_chat_completion_request(given, merge_inline_system=merges)
+        request = _MessagesConverter.to_chat_completion_request(given, merge_inline_system=merges)
         request.request_id = self.request_id
         if extensions:
             checked = ChatCompletionRequest.model_validate({"messages": [], **extensions})
@@ -102,7 +104,7 @@ class Messages(Call):
                     if item.get("type") not in _RESULT_BLOCKS:
                         raise invalid("messages", "a tool_result may hold only text and images")
 
-    async def run(self) -> Any:
+    async def handle(self) -> Any:
         return await self.handlers.anthropic_serving_messages.create_chat_completion(self.request)
 
     def dump(self, answer: Any) -> Any:
@@ -137,10 +139,10 @@ class Messages(Call):
         return server_event(error.for_anthropic(), is_named=True)
 
 
-class CountTokens(Messages):
+class CountTokensCall(MessagesCall):
     model = AnthropicCountTokensRequest
 
-    async def run(self) -> Any:
+    async def handle(self) -> Any:
         handler = self.handlers.anthropic_serving_messages
         result = await handler.render_chat_request(self.request, enforce_max_tokenize_tokens=True)
         if isinstance(result, ErrorResponse):

@@ -1,27 +1,53 @@
 """vLLM's `AsyncLLM` over the router."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 from vllm.config import VllmConfig
 from vllm.exceptions import GenerationError
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.engine import async_llm
 
 from gateway.context import CURRENT
-from gateway.engine_client import RouterClient
-from gateway.k3.parser import Detokenizer, Vocabulary
-from gateway.vllm_errors import from_exception
+from gateway.vllm_adapter.engine_client import RouterClient
+from gateway.vllm_adapter.errors import from_exception
+from gateway.vllm_adapter.k3_parser import K3Detokenizer, K3Vocabulary
 
 
-class Engine(AsyncLLM):
-    k3_vocabulary: Vocabulary | None = None
-    """Set where the gateway's own parser reads chat answers."""
+@contextmanager
+def supplying(client: RouterClient, renderer: Any) -> Iterator[None]:
+    """An `AsyncLLM` that is constructed in this block uses these two, and starts no engine.
 
-    def __init__(self, vllm_config: VllmConfig, client: RouterClient) -> None:
-        # AsyncLLM takes no client: it calls this factory, which would start an engine.
-        with patch.object(EngineCoreClient, "make_async_mp_client", return_value=client):
+    Its constructor takes neither, so the factories that it calls are replaced meanwhile.
+    """
+    factories = async_llm.EngineCoreClient, async_llm.renderer_from_config
+    async_llm.EngineCoreClient = SimpleNamespace(make_async_mp_client=lambda **_: client)
+    async_llm.renderer_from_config = lambda _: renderer
+    try:
+        yield
+    finally:
+        async_llm.EngineCoreClient, async_llm.renderer_from_config = factories
+
+
+class GatewayEngine(async_llm.AsyncLLM):
+    """What vLLM's handlers generate with. It owns each answer's detokeniser and stop strings.
+
+    Only the event loop calls it, with `CURRENT` set. A request that it cannot add has the reason
+    in its context's `failure`, since the handlers would report a 500.
+    """
+
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        client: RouterClient,
+        renderer: Any,
+        k3_vocabulary: K3Vocabulary | None,
+    ) -> None:
+        """`k3_vocabulary` is given where the gateway's own parser reads chat answers."""
+        self._k3_vocabulary = k3_vocabulary
+        with supplying(client, renderer):
             super().__init__(vllm_config, None, log_stats=False, log_requests=False)
 
     async def add_request(self, request_id: str, prompt: Any, params: Any, **options: Any) -> Any:
@@ -39,12 +65,13 @@ class Engine(AsyncLLM):
         except Exception as error:
             context.failure = from_exception(error)
             raise GenerationError(context.failure.message) from None
-        if self.k3_vocabulary and context.chat_prompt:
+        if self._k3_vocabulary and context.chat_prompt:
             hides_tags = not context.has_markup_grammar
+            # vLLM takes no detokeniser class, so each new state's is replaced.
             # No output has been read yet: nothing above yields to the loop after the submit.
             for engine_id in context.engine_ids:
                 state = self.output_processor.request_states[engine_id]
-                state.detokenizer = Detokenizer(params, self.k3_vocabulary, hides_tags)
+                state.detokenizer = K3Detokenizer(params, self._k3_vocabulary, hides_tags)
         return queue
 
     def _place_grammar(self, grammar: Any, options: dict[str, Any]) -> None:
@@ -55,5 +82,5 @@ class Engine(AsyncLLM):
             context.has_markup_grammar = "<|close|>" in source
             covers_reasoning = "<|close|>think" in source
             options["reasoning_ended"] = covers_reasoning or not context.chat_prompt.is_thinking
-        elif self.k3_vocabulary:
+        elif self._k3_vocabulary:
             options["reasoning_ended"] = True  # a raw prompt has no reasoning to wait for

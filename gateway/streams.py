@@ -1,17 +1,13 @@
-"""The router, where `AsyncLLM` expects its engine."""
+"""This process's open requests, from their submission to their last output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
-
-from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest
 
 from cluster_api.config import Config
 from cluster_api.errors import error_output
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.tokens import Token
-from gateway.context import CURRENT, RequestContext
-from gateway.convert import to_engine_output, to_generate_request
+from gateway.context import RequestContext
 from gateway.errors import ApiError
 from gateway.pacing import Pacer
 from gateway.relay import Relay
@@ -20,44 +16,43 @@ _ENDINGS = (pb.FINISH_NONE, pb.FINISH_STOP, pb.FINISH_LENGTH, pb.FINISH_REPETITI
 
 
 @dataclass(slots=True)
-class _Stream:
+class _TokenStream:
     context: RequestContext
     num_prompt_tokens: int
     has_tokens: bool = False
 
 
-class RouterClient:
-    """The part of `EngineCoreClient` that the gateway's routes reach."""
+class TokenStreams:
+    """Owns the relay and the pacer, and writes what the cluster says into each request's context.
+
+    Only the event loop calls it, and only one task calls `take`. A stream is open from `submit`
+    until `cancel`, or until `take` has returned its finish. Later outputs are dropped.
+    """
 
     def __init__(self, config: Config) -> None:
         self.relay = Relay(config, self._on_outputs)
-        self.resources = SimpleNamespace(engine_dead=False, stop_requested=False)
-        self.engine_ranks_managed = [0]
         self._pacer = Pacer(config.gateway.events_per_second)
         self._max_image_bytes = config.gateway.limits.image_bytes
-        self._streams: dict[str, _Stream] = {}
+        self._streams: dict[str, _TokenStream] = {}
 
-    async def get_supported_tasks_async(self) -> tuple[str, ...]:
-        return ("generate",)
-
-    async def add_request_async(self, request: EngineCoreRequest) -> None:
-        context = CURRENT.get()
-        context.engine_ids.append(request.request_id)
-        message = to_generate_request(request, context)
+    def submit(
+        self, request: pb.GenerateRequest, context: RequestContext, num_prompt_tokens: int
+    ) -> None:
+        """Raises ApiError if its images are too large."""
         most = self._max_image_bytes
-        if message.media and context.num_choices * sum(map(len, message.engine_request)) > most:
+        if request.media and context.num_choices * sum(map(len, request.engine_request)) > most:
             problem = f"the images decode to over {most} bytes (gateway.limits.image_bytes)"
             raise ApiError(413, problem)
-        self._streams[request.request_id] = _Stream(context, len(request.prompt_token_ids))
-        self.relay.submit(message)
+        self._streams[request.request_id] = _TokenStream(context, num_prompt_tokens)
+        self.relay.submit(request)
 
-    async def abort_requests_async(self, request_ids: list[str]) -> None:
-        for request_id in request_ids:
-            self._streams.pop(request_id, None)
-            self.relay.cancel(request_id)
+    def cancel(self, request_id: str) -> None:
+        self._streams.pop(request_id, None)
+        self.relay.cancel(request_id)
 
-    async def get_output_async(self) -> EngineCoreOutputs:
-        converted = []
+    async def take(self) -> list[tuple[pb.Output, int]]:
+        """Waits for the outputs that are due. Each comes with the length of its prompt."""
+        due = []
         for output in await self._pacer.take():
             if (stream := self._streams.get(output.request_id)) is None:
                 continue
@@ -69,10 +64,10 @@ class RouterClient:
                     output = error_output(output.request_id, pb.Error.UNAVAILABLE, problem)
                 stream.context.failure = ApiError.of_cluster(output.error)
             stream.context.has_answered = True
-            converted.append(to_engine_output(output, stream.num_prompt_tokens))
-        return EngineCoreOutputs(outputs=converted)
+            due.append((output, stream.num_prompt_tokens))
+        return due
 
-    def shutdown(self, timeout: float | None = None) -> None:
+    def close(self) -> None:
         self.relay.close()
 
     def _on_outputs(self, outputs: Sequence[pb.Output | Token]) -> None:

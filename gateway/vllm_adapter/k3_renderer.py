@@ -4,18 +4,22 @@ import logging
 from functools import partial
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.multimodal.media.connector import merge_media_io_kwargs
 from vllm.renderers import kimi_k3
 from vllm.renderers.chat_utils import parse_chat_messages_async
 
+from cluster_api.config.gateway import GatewayConfig
 from gateway.context import CURRENT, ChatPrompt, RequestContext
 from gateway.conversation import Message, images_of
 from gateway.errors import invalid
 from gateway.k3.encoder import ChatEncoder, Encoded, Options
-from gateway.k3.parser import Vocabulary
+from gateway.vllm_adapter.k3_parser import K3Vocabulary
+from gateway.vllm_adapter.renderer import CheckedRendering
 
 logger = logging.getLogger(__name__)
 
+_NEAREST_EFFORTS = {"minimal": "low", "medium": "high", "xhigh": "max"}
 _CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
 _TOOLS = [{"type": "function", "function": {"name": "f"}}]
 _PROBE: list[Message] = [
@@ -28,28 +32,41 @@ _PROBE: list[Message] = [
 ]
 
 
-class K3Renderer:
-    def __init__(self, renderer: Any, vocabulary: Vocabulary, cache_bytes: int) -> None:
-        self._renderer, self._close_id = renderer, vocabulary.close_id
-        self._encode = partial(renderer.tokenizer.apply_chat_template, tokenize=True)
-        self._encoder: ChatEncoder | None = ChatEncoder(self._encode, cache_bytes)
+class K3Renderer(CheckedRendering, kimi_k3.KimiK3Renderer):
+    """Owns the cache of tokenised messages. Only the event loop calls it, with `CURRENT` set.
+
+    A rendered chat has its `chat_prompt` in its context, which the parser and the router need.
+    """
+
+    def __init__(self, vllm_config: VllmConfig, tokenizer: Any, config: GatewayConfig) -> None:
+        super().__init__(vllm_config, tokenizer, config)
+        self.vocabulary = K3Vocabulary(self.tokenizer)
+        self._encode_chat = partial(self.tokenizer.apply_chat_template, tokenize=True)
+        self._encoder: ChatEncoder | None = ChatEncoder(self._encode_chat, config.token_cache_bytes)
+
+    @property
+    def nearest_efforts(self) -> dict[str, str]:
+        """For each of OpenAI's efforts that this model lacks, the one that stands for it."""
+        return {k: v for k, v in _NEAREST_EFFORTS.items() if k not in self._thinking_efforts}
 
     async def check_encoder(self) -> None:
         """Gives up the cache if this checkpoint's messages do depend on their neighbours."""
         options = {"tools": _TOOLS, "tool_choice": "required", "add_generation_prompt": True}
         options |= {"thinking_effort": "low", "return_dict": False}
         in_parts = await self._tokenise(_PROBE, options, "")
-        if in_parts.token_ids != self._encode(_PROBE, **options):
+        if in_parts.token_ids != self._encode_chat(_PROBE, **options):
             logger.warning("this chat format cannot be tokenised by message: the cache is off")
             self._encoder = None
 
-    async def render(self, messages: list[Message], params: Any) -> tuple[list[Message], Any]:
+    async def render_checked(
+        self, messages: list[Message], params: Any
+    ) -> tuple[list[Message], Any]:
         context, prompt = CURRENT.get(), {}
         if images := images_of(messages):
-            prompt = await self._load(images, params)
+            prompt = await self._load_images(images, params)
             messages = [_without_urls(message) for message in messages]
         messages = kimi_k3._normalize_k3_tool_messages(messages)
-        options = self._options(params, context)
+        options = self._template_options(params, context)
         is_continued = options.pop("continue_final_message", False)
         if is_continued:
             if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
@@ -59,7 +76,7 @@ class K3Renderer:
         encoded = await self._tokenise(messages, options, context.caller.tenant)
         ids = encoded.token_ids
         for _ in range(2 if is_continued else 0):  # the closers of the message and of its response
-            while ids.pop() != self._close_id:
+            while ids.pop() != self.vocabulary.close_id:
                 pass
         context.chat_prompt = ChatPrompt(
             # An image grows into many tokens later on, which would move the position.
@@ -71,12 +88,12 @@ class K3Renderer:
 
     async def _tokenise(self, messages: list[Message], options: Options, tenant: str) -> Encoded:
         if self._encoder is None:
-            return Encoded(self._encode(messages, **options), 0, 0)
+            return Encoded(self._encode_chat(messages, **options), 0, 0)
         return await self._encoder(messages, options, tenant)
 
-    def _options(self, params: Any, context: RequestContext) -> Options:
+    def _template_options(self, params: Any, context: RequestContext) -> Options:
         options: Options = params.get_apply_chat_template_kwargs()
-        kimi_k3._apply_k3_thinking_kwargs(options, self._renderer._thinking_efforts)
+        kimi_k3._apply_k3_thinking_kwargs(options, self._thinking_efforts)
         del options["tokenize"]
         if context.num_inline_tools and options.get("tools"):
             options["tools"] = options["tools"][: -context.num_inline_tools]
@@ -87,10 +104,10 @@ class K3Renderer:
             options["response_format"] = kimi_k3._dump_k3_template_value(response_format)
         return options
 
-    async def _load(self, images: list[dict[str, Any]], params: Any) -> dict[str, Any]:
+    async def _load_images(self, images: list[dict[str, Any]], params: Any) -> dict[str, Any]:
         _, data, _ = await parse_chat_messages_async(
             [{"role": "user", "content": images}],
-            self._renderer.model_config,
+            self.model_config,
             content_format="openai",
             media_io_kwargs=merge_media_io_kwargs(
                 kimi_k3._K3_MEDIA_IO_DEFAULTS, params.media_io_kwargs

@@ -1,0 +1,1 @@
+"""`Frontend`, built from vLLM's handlers. The only part of the gateway that imports vLLM."""
