@@ -9,7 +9,7 @@ import psutil
 
 from baton.client import GatewayClient
 from baton.launch.local import free_ports
-from baton.launch.supervisor import ChildProcess, stop_all
+from baton.launch.process import ChildProcess, stop_all
 from cluster_api.errors import UserError
 
 _HOST = "127.0.0.1"

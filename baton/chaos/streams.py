@@ -7,6 +7,8 @@ from typing import Any
 
 import httpx
 
+from cluster_api.logprobs import TokenLogprobs, compare_logprobs
+
 HUNG = "hung"
 
 
@@ -72,14 +74,22 @@ def find_difference(
     expected: RecordedStream, actual: RecordedStream, tolerance: float, is_greedy: bool
 ) -> str:
     """Empty if there is none. Greedy answers may part where two tokens tie within `tolerance`."""
-    for step, (want, got) in enumerate(zip(expected.tokens, actual.tokens, strict=False)):
-        if want != got:
-            rival = expected.alternatives[step].get(f"token_id:{got}", float("-inf"))
-            is_tie = is_greedy and abs(expected.logprobs[step] - rival) <= tolerance
-            return "" if is_tie else f"token {step} is {got}, not {want}"
-        error = abs(expected.logprobs[step] - actual.logprobs[step])
-        if not error <= tolerance:
-            return f"the logprob of token {step} is off by {error:.2g}"
+    pairs = list(zip(expected.tokens, actual.tokens, strict=False))
+    step = next((index for index, (want, got) in enumerate(pairs) if want != got), len(pairs))
+    error = compare_logprobs(_chosen(expected, step), _chosen(actual, step)).max_error
+    if error > tolerance:
+        return f"a logprob of the first {step} tokens is off by {error:.2g}"
+    if step < len(pairs):
+        # These streams list too few alternatives to ask that each side lists the other's choice.
+        want, got = pairs[step]
+        rival = expected.alternatives[step].get(f"token_id:{got}", float("-inf"))
+        is_tie = is_greedy and abs(expected.logprobs[step] - rival) <= tolerance
+        return "" if is_tie else f"token {step} is {got}, not {want}"
     ending, wanted = (len(actual.tokens), actual.finish), (len(expected.tokens), expected.finish)
     is_cut_short = actual.is_abandoned or actual.error
     return "" if is_cut_short or ending == wanted else f"it ended as {ending}, not {wanted}"
+
+
+def _chosen(stream: RecordedStream, count: int) -> list[TokenLogprobs]:
+    pairs = zip(stream.tokens[:count], stream.logprobs, strict=False)
+    return [TokenLogprobs(token, {token: logprob}) for token, logprob in pairs]

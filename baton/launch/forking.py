@@ -17,20 +17,11 @@ from importlib import import_module
 from pathlib import Path
 
 from baton import cli
+from baton.launch.vllm_adapter.preload import import_vllm
 from cluster_api.exits import exit_now
 from cluster_api.heap import permanent_objects
 from k3_cpu.plugin import has_gpu
 
-# None of ours: their metrics would appear in every child.
-_MODULES = (
-    "vllm.engine.arg_utils",
-    "vllm.v1.engine.core",
-    "vllm.v1.engine.async_llm",
-    "vllm.v1.worker.cpu_worker",
-    "vllm.v1.worker.cpu.standalone_model_runner",
-    "vllm.entrypoints.launchers.app",
-    "vllm.entrypoints.launchers.api_server.app_state",
-)
 _COMMANDS = ("prefill", "decode", "gateway")
 _THREADS = "OMP_NUM_THREADS"
 _is_loaded = False
@@ -45,8 +36,7 @@ def preload() -> None:
     with contextlib.suppress(Exception), permanent_objects():
         logging.disable(logging.WARNING)  # torch complains that there is no GPU
         try:
-            for module in _MODULES:
-                import_module(module)
+            import_vllm()
         finally:
             logging.disable(logging.NOTSET)
         _is_loaded = True

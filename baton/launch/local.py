@@ -10,8 +10,9 @@ from pathlib import Path
 
 from baton.client import GatewayClient
 from baton.launch.gpus import are_peers
+from baton.launch.process import ChildProcess, stop_all
 from baton.launch.ranks import visible_gpus
-from baton.launch.supervisor import ChildProcess, stop_all
+from baton.launch.supervisor import require_running, restart_exited
 from baton.launch.topology import Topology, read_topology, worker_flags
 from cluster_api.channels import join_address
 from cluster_api.config import Config
@@ -21,6 +22,8 @@ _GPU_SHARE = 0.85
 
 
 class LocalLauncher:
+    """Owns every process of the cluster. Call it from the main thread, and end with `stop`."""
+
     def __init__(self, config: Config, flags: Sequence[str], folder: Path) -> None:
         self.config, self.children = config, plan_children(config, flags, folder)
         self.num_engines = sum(t.data_parallel_size for _, t in _workers(config, flags))
@@ -31,15 +34,11 @@ class LocalLauncher:
         return [child.name for child in self.children]
 
     def watch_start(self) -> Iterator[str]:
-        for child in self.children:
-            if child.has_exited:
-                raise UserError(child.explain_exit())
+        require_running(self.children)
         yield from ()
 
     def repair(self, client: GatewayClient) -> Iterator[str]:
-        for child in self.children:
-            if reason := child.restart_if_due():
-                yield f"Restarting after an exit: {reason}"
+        return restart_exited(self.children)
 
     def stop(self) -> None:
         stop_all(self.children)

@@ -1,103 +1,62 @@
-"""Child processes that are restarted when they die, and never outlive their parent."""
+"""The one restart loop, for local processes and for workers on Ray.
 
-import contextlib
-import os
-import re
-import signal
-import subprocess
-import sys
+A node's data-parallel ranks and the store's master have none: when one dies their command exits,
+and this loop or Kubernetes starts the whole of it again.
+"""
+
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 
-from baton.cli import ERROR_PREFIX
-from baton.launch.forking import ForkedProcess, can_fork
-from cluster_api.exits import PARENT_VARIABLE, end_with_parent
-
-_MAX_BACKOFF_SECONDS = 30.0
-_ERROR_LINE = re.compile(r"(Error|Exception|error)(:|$)")
-_STABLE_SECONDS = 60.0
+from cluster_api.errors import UserError
 
 
-@dataclass
-class ChildProcess:
+class Supervised(ABC):
+    """A part of a cluster that can be started again. Only the launcher's main thread calls it."""
+
     name: str
-    arguments: Sequence[str]
-    """For the `baton` command."""
-    log: Path
-    """The process's id is written beside it, as NAME.pid."""
-    environment: Mapping[str, str] = field(default_factory=dict)
-    process: "subprocess.Popen[bytes] | ForkedProcess | None" = None
-    _started_at: float = 0.0
-    _backoff_seconds: float = 0.0
+    started_at = 0.0
+    _backoff_seconds = 0.0
+    """The least time from one start to the next."""
 
     def start(self) -> None:
-        """From the main thread: the kernel ends the child when the starting thread ends."""
-        if can_fork(self.arguments, self.environment):
-            self.process = ForkedProcess(
-                self.arguments, self.environment, self.log, end_with_parent
-            )
-        else:
-            with self.log.open("ab") as log:
-                self.process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "baton", *self.arguments],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=subprocess.STDOUT,
-                    env={**os.environ, **self.environment, PARENT_VARIABLE: str(os.getpid())},
-                    start_new_session=True,  # its ranks share its group; Ctrl-C reaches only us
-                )
-        draft = self.log.with_suffix(".new")  # so that no reader finds the file empty
-        draft.write_text(str(self.process.pid))
-        draft.replace(self.log.with_suffix(".pid"))
-        self._started_at = time.monotonic()
-
-    @property
-    def has_exited(self) -> bool:
-        return self.process is not None and self.process.poll() is not None
+        self._launch()
+        self.started_at = time.monotonic()
 
     def restart_if_due(self) -> str | None:
-        """Start it again if it has exited, ever more slowly if it keeps doing so. Says why."""
-        age = time.monotonic() - self._started_at
+        """Start it again if it has exited and its backoff has passed. Says why it exited."""
+        age = time.monotonic() - self.started_at
         if not self.has_exited or age < self._backoff_seconds:
             return None
         reason = self.explain_exit()
-        longer = min(2 * self._backoff_seconds + 1, _MAX_BACKOFF_SECONDS)
-        # What was killed or drained from outside did not fail to start.
-        assert self.process is not None
-        is_own_fault = self.process.returncode not in (0, -signal.SIGKILL)
-        self._backoff_seconds = longer if is_own_fault and age < _STABLE_SECONDS else 1.0
-        self.signal(signal.SIGKILL)
+        self._prepare_restart(age)
         self.start()
         return reason
 
-    def signal(self, number: int) -> None:
-        if self.process is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, number)
+    @property
+    @abstractmethod
+    def has_exited(self) -> bool: ...
 
-    def explain_exit(self) -> str:
-        assert self.process is not None
-        if self.process.returncode == -signal.SIGKILL:
-            return f"{self.name} was killed, perhaps for lack of memory"
-        if self.process.returncode == 0:
-            return f"{self.name} was drained or stopped"
-        lines = self.log.read_text(errors="replace").strip().splitlines()[-50:]
-        ours = [line.partition(ERROR_PREFIX)[2] for line in lines if ERROR_PREFIX in line]
-        errors = [line for line in lines if _ERROR_LINE.search(line)]
-        said = (ours or errors or [f"exit status {self.process.returncode}"])[-1]
-        return f"{self.name}: {said} (log: {self.log})"
+    @abstractmethod
+    def explain_exit(self) -> str: ...
+
+    @abstractmethod
+    def _launch(self) -> None: ...
+
+    @abstractmethod
+    def _prepare_restart(self, age_seconds: float) -> None:
+        """Clear away what the last run left, and choose the next backoff."""
 
 
-def stop_all(children: Sequence[ChildProcess], grace_seconds: float = 3.0) -> None:
-    """SIGINT, since to a worker SIGTERM means a drain, and here there is nowhere to drain to."""
-    for child in children:
-        child.signal(signal.SIGINT)
-    deadline = time.monotonic() + grace_seconds
-    for child in children:
-        if child.process is not None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.process.wait(max(0.0, deadline - time.monotonic()))
-            child.signal(signal.SIGKILL)
-            child.process.wait()
+def require_running(parts: Iterable[Supervised]) -> None:
+    """For a cluster that is starting, where an exit is an error. Raises UserError."""
+    for part in parts:
+        if part.has_exited:
+            raise UserError(part.explain_exit())
+
+
+def restart_exited(parts: Iterable[Supervised]) -> Iterator[str]:
+    """Yields a line for each part that it restarts."""
+    for part in parts:
+        if reason := part.restart_if_due():
+            yield f"Restarting after an exit: {reason}"

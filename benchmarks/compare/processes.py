@@ -1,7 +1,6 @@
 """Servers with a log each, which do not outlive the comparison."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
@@ -11,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-_PR_SET_PDEATHSIG = 1
-_LIBC = ctypes.CDLL(None)
+from baton.launch.process import is_alive
+from cluster_api.exits import end_with_parent
 
 
 class Process:
@@ -27,7 +26,7 @@ class Process:
                 stderr=subprocess.STDOUT,
                 env={**os.environ, **environment},
                 start_new_session=True,
-                preexec_fn=lambda: _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+                preexec_fn=lambda: end_with_parent(signal.SIGTERM),
             )
 
     @property
@@ -64,12 +63,5 @@ def stop_all(processes: Sequence[Process]) -> None:
     for process in processes:
         process.kill_group()
     deadline = time.monotonic() + 20
-    while any(map(_is_alive, members)) and time.monotonic() < deadline:
+    while any(map(is_alive, members)) and time.monotonic() < deadline:
         time.sleep(0.05)
-
-
-def _is_alive(member: psutil.Process) -> bool:
-    try:
-        return member.status() != psutil.STATUS_ZOMBIE or member.num_threads() > 1
-    except psutil.NoSuchProcess:
-        return False

@@ -5,11 +5,14 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
 
 from baton.launch import preflight
+from baton.launch.process import is_alive
+from baton.launch.vllm_adapter.preload import import_vllm
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from cluster_api.exits import PARENT_VARIABLE
@@ -54,6 +57,11 @@ def test_status_and_doctor_print_one_object(cluster):
     workers = json.loads(baton("status", f"--url={cluster.url}", "--json").stdout)["workers"]
     assert sorted(worker["role"] for worker in workers) == ["decode", "prefill"]
     assert json.loads(baton("doctor", "--json").stdout)["ok"]
+
+
+def test_the_modules_that_are_loaded_before_a_fork_exist():
+    import_vllm()  # a launcher hides the error, and only starts more slowly
+    assert "vllm.v1.engine.core" in sys.modules
 
 
 def assert_one_line(run, words):
@@ -108,10 +116,3 @@ def test_no_process_outlives_a_launcher_that_is_stopped_while_it_starts(tmp_path
 def test_a_child_whose_parent_has_already_ended_does_not_start():
     ended = baton("--help", env=os.environ | {PARENT_VARIABLE: str(os.getppid())})
     assert (ended.returncode, ended.stdout) == (1, "") and "has ended" in ended.stderr
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

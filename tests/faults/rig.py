@@ -6,10 +6,10 @@ import signal
 import threading
 from contextlib import contextmanager, suppress
 from itertools import count
-from pathlib import Path
 
 from baton.chaos.load import SAMPLINGS
 from baton.chaos.streams import RecordedStream, find_difference
+from baton.launch.process import is_alive
 from kv_transfer.pool.names import MARKER
 from tests.support.answers import complete, fresh_salt, prompt_of
 from tests.support.cluster import HOST, Cluster, free_port, freeze, wait_for
@@ -93,7 +93,7 @@ class FaultRig(Cluster):
     def await_whole(self):
         def is_whole():
             ready = {each["pid"] for each in self.view().values() if each["state"] == "ready"}
-            return ready == set(map(self.pid, WORKERS)) and all(map(_is_running, ready))
+            return ready == set(map(self.pid, WORKERS)) and all(map(is_alive, ready))
 
         wait_for(is_whole, 120, "every worker to be ready")
 
@@ -166,8 +166,3 @@ def _read(file):
         return file.read_text()
     except FileNotFoundError:
         return ""
-
-
-def _is_running(pid):
-    status = _read(Path(f"/proc/{pid}/stat"))
-    return bool(status) and status.rpartition(")")[2].split()[0] != "Z"

@@ -7,7 +7,7 @@ import httpx
 import psutil
 import pytest
 
-from baton.launch.supervisor import stop_all
+from baton.launch.process import stop_all
 from tests.support.answers import prompt_of
 from tests.support.certificates import write_certificate
 from tests.support.cluster import HOST, START_SECONDS, component, free_port, wait_for

@@ -103,6 +103,44 @@ def test_an_evicted_session_comes_back_from_the_pool(pool_bytes, is_reused):
     assert outcomes[3].num_cached_tokens == outcomes[3].placement.num_predicted_cached_tokens
 
 
+def test_a_turn_whose_pool_entry_was_evicted_computes_it_again():
+    hardware = Hardware(decode=Machine(capacity_bytes=10**9))
+    sessions = synthetic_sessions(3, 2, 1, 20_000, 100, 10, think_seconds=60)
+    outcomes = run(sessions, 0, 1, 2 * 10**9, ramp_seconds=30, hardware=hardware)
+    assert outcomes[3].placement.num_predicted_cached_tokens > 20_000
+    assert outcomes[3].num_cached_tokens < 20_000 and outcomes[3].ended_at < float("inf")
+
+
+def test_a_prompt_that_the_decode_worker_holds_needs_no_handoff():
+    turn = WorkloadTurn((TextSpan(0, 30_000),), TextSpan(1, 4))
+    _, again = run([Session("", (turn, turn))], 1, 1, policy=Policy.STICKY)
+    assert (again.num_cached_tokens, again.moved_bytes) == (29_999, 0)
+
+
+@pytest.mark.parametrize("state_bytes", [0, 449_372_160])
+@pytest.mark.parametrize("policy", Policy)
+def test_under_eviction_every_request_ends_and_gives_its_memory_back(policy, state_bytes):
+    machine = Machine(capacity_bytes=3 * 10**9, state_bytes=state_bytes)
+    hardware = Hardware(prefill=machine, decode=machine)
+    cluster = SimulatedCluster(ClusterSetup(2, 2, 8 * 10**9, policy, hardware))
+    outcomes = replay(cluster, make_clients(synthetic_sessions(12, 3, num_output_tokens=20), 12, 5))
+    assert len(outcomes) == 36 and all(o.first_token_at < float("inf") for o in outcomes)
+    for worker in cluster.workers:
+        assert not worker.engine.jobs and worker.memory.used_bytes == 0
+        assert 0 < worker.memory.parked_bytes <= machine.capacity_bytes
+
+
+def test_a_state_that_saves_much_outlasts_newer_ones_that_save_little():
+    """Evicting the oldest would lose the long session."""
+    first, second = synthetic_sessions(1, 2, think_seconds=100)[0].turns
+    small = WorkloadTurn((TextSpan(0, 100),), TextSpan(1, 4))
+    others = [SimulatedClient(Session("", (small,), 30 + n), str(n)) for n in range(8)]
+    hardware = Hardware(decode=Machine(capacity_bytes=16 * 10**8))
+    cluster = SimulatedCluster(ClusterSetup(0, 1, hardware=hardware))
+    *_, last = replay(cluster, [SimulatedClient(Session("", (first, second))), *others])
+    assert last.num_cached_tokens > first.num_prompt_tokens
+
+
 def test_64_sessions_with_one_prefix_spread_over_the_prefill_workers_and_compute_it_once():
     outcomes = run(synthetic_sessions(64, 1, num_output_tokens=20), 4, 4)
     placements = [outcome.placement for outcome in outcomes]

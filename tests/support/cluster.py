@@ -12,7 +12,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.launch.local import free_ports
-from baton.launch.supervisor import ChildProcess, stop_all
+from baton.launch.process import ChildProcess, stop_all
 
 HOST = "127.0.0.1"
 START_SECONDS = 240

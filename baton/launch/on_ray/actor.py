@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.launch.local import free_ports
-from baton.launch.supervisor import ChildProcess, stop_all
+from baton.launch.process import ChildProcess, stop_all
 from cluster_api.ray_node import advertise_node
 
 _MAX_LOG_BYTES = 1 << 20

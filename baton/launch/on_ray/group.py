@@ -25,7 +25,11 @@ class _StoppedError(Exception):
 
 
 class WorkerGroup(threading.Thread):
-    """A thread, since Ray's calls block. It ends when the first of its engines fails."""
+    """A thread, since Ray's calls block. It ends when the first of its engines fails.
+
+    It owns the placement group and the actors, and frees them as it ends. The launcher's thread
+    only reads its public fields and sets its two events.
+    """
 
     def __init__(
         self,

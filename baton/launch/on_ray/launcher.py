@@ -6,6 +6,7 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -17,20 +18,25 @@ from baton.launch.local import plan_services, plan_store
 from baton.launch.on_ray.bundles import plan_reservation
 from baton.launch.on_ray.group import WorkerGroup
 from baton.launch.on_ray.scaling import Member, plan_resize, read_wanted
-from baton.launch.supervisor import stop_all
+from baton.launch.on_ray.worker import RayWorker
+from baton.launch.process import stop_all
+from baton.launch.supervisor import require_running, restart_exited
 from baton.launch.topology import read_topology, worker_flags
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 
 _ROLES = ("prefill", "decode")
-_RESTART_SECONDS = 5.0
 _RESIZE_SECONDS = 2.0
 _WAIT_NOTICE_SECONDS = 5.0
 _STOP_SECONDS = 8.0
 
 
 class RayLauncher:
-    """The gateway, the router and the store are this process's children; Ray has the workers."""
+    """The gateway, the router and the store are this process's children; Ray has the workers.
+
+    Call it from the main thread, and end with `stop`. It alone writes the file of addresses that
+    the router follows. A worker that it drains is not restarted.
+    """
 
     def __init__(self, config: Config, flags: Sequence[str], folder: Path) -> None:
         topologies = {role: read_topology(worker_flags(config, role, flags)) for role in _ROLES}
@@ -46,9 +52,7 @@ class RayLauncher:
         self.num_engines = sum(
             getattr(config, role).count * topologies[role].data_parallel_size for role in _ROLES
         )
-        self._groups: dict[str, WorkerGroup] = {}
-        self._started_at: dict[str, float] = {}
-        self._announced: set[WorkerGroup] = set()
+        self._workers: dict[str, RayWorker] = {}
         self._numbers: dict[str, Iterator[int]] = defaultdict(count)
         self._resized_at = 0.0
 
@@ -59,72 +63,63 @@ class RayLauncher:
         for role in _ROLES:
             for _ in range(getattr(self.config, role).count):
                 self._add(role)
-        return [*self._groups, *(child.name for child in self.children)]
+        return [*self._workers, *(child.name for child in self.children)]
 
     def watch_start(self) -> Iterator[str]:
         self._publish()
-        for child in self.children:
-            if child.has_exited:
-                raise UserError(child.explain_exit())
-        for group in self._groups.values():
-            if not group.is_alive():
-                raise UserError(group.exit_reason)
+        require_running([*self.children, *self._workers.values()])
         yield from self._announce_waits()
 
     def repair(self, client: GatewayClient) -> Iterator[str]:
         self._publish()
         now = time.monotonic()
-        for child in self.children:
-            if reason := child.restart_if_due():
-                yield f"Restarting after an exit: {reason}"
-        for name, group in list(self._groups.items()):
-            if group.is_alive():
-                continue
-            self._announced.discard(group)
-            if group.draining.is_set():
-                del self._groups[name], self._started_at[name]
-            elif now - self._started_at[name] > _RESTART_SECONDS:
-                self._launch(name, group.role)
-                yield f"Restarting after an exit: {group.exit_reason}"
+        kept = [worker for worker in self._workers.values() if not worker.group.draining.is_set()]
+        yield from restart_exited([*self.children, *kept])
+        for name, worker in list(self._workers.items()):
+            if worker.group.draining.is_set() and worker.has_exited:
+                del self._workers[name]
         yield from self._announce_waits()
         if self.config.autoscale.enabled and now - self._resized_at > _RESIZE_SECONDS:
             self._resized_at = now
             yield from self._resize(client)
 
     def stop(self) -> None:
-        for group in self._groups.values():
+        for group in self._groups:
             group.stopping.set()
         stop_all(self.children)
         deadline = time.monotonic() + _STOP_SECONDS
-        for group in self._groups.values():
+        for group in self._groups:
             group.join(max(0.0, deadline - time.monotonic()))
         ray.shutdown()
 
+    @property
+    def _groups(self) -> list[WorkerGroup]:
+        return [worker.group for worker in self._workers.values()]
+
     def _add(self, role: str) -> str:
         name = f"{role}-{next(self._numbers[role])}"
-        self._launch(name, role)
-        return name
-
-    def _launch(self, name: str, role: str) -> None:
         config = self.config.model_copy(update={"advertise_host": None})
         log = self._folder / f"{name}.log"
-        group = WorkerGroup(name, role, config, self._flags, self._reservations[role], log)
-        self._groups[name], self._started_at[name] = group, time.monotonic()
-        group.start()
+        make_group = partial(
+            WorkerGroup, name, role, config, self._flags, self._reservations[role], log
+        )
+        worker = self._workers[name] = RayWorker(make_group)
+        worker.start()
+        return name
 
     def _publish(self) -> None:
-        text = "".join(f"{one}\n" for group in self._groups.values() for one in group.addresses)
+        text = "".join(f"{one}\n" for group in self._groups for one in group.addresses)
         if text != self._list.read_text():
             draft = self._list.with_suffix(".new")
             draft.write_text(text)
             draft.replace(self._list)
 
     def _announce_waits(self) -> Iterator[str]:
-        for name, group in self._groups.items():
-            is_late = time.monotonic() - self._started_at[name] > _WAIT_NOTICE_SECONDS
-            if is_late and not group.is_placed and group not in self._announced:
-                self._announced.add(group)
-                bundles = group.reservation.bundles
+        for name, worker in self._workers.items():
+            is_late = time.monotonic() - worker.started_at > _WAIT_NOTICE_SECONDS
+            if is_late and not worker.group.is_placed and not worker.has_announced_wait:
+                worker.has_announced_wait = True
+                bundles = worker.group.reservation.bundles
                 yield f"{name} is waiting for Ray to find {len(bundles)} x {bundles[0]}"
 
     def _resize(self, client: GatewayClient) -> Iterator[str]:
@@ -136,15 +131,15 @@ class RayLauncher:
             return  # the router or the gateway is restarting
         roles = {w["address"]: w["role"] for w in view["workers"] if w["state"] == "ready"}
         members = []
-        for name, group in self._groups.items():
+        for group in self._groups:
             live = [roles[address] for address in group.addresses if address in roles]
             if not group.draining.is_set():
-                members.append(Member(name, live[0] if live else group.role, bool(live)))
+                members.append(Member(group.name, live[0] if live else group.role, bool(live)))
         resize = plan_resize(members, wanted)
         for role in resize.roles_to_start:
             yield f"Adding {self._add(role)}: the router wants {wanted[role]} in that pool"
         for name in resize.names_to_drain:
-            self._groups[name].draining.set()
+            self._workers[name].group.draining.set()
             yield f"Draining {name}: the router wants a smaller pool"
 
 

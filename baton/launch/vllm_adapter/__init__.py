@@ -1,0 +1,1 @@
+"""All that the launchers know of vLLM's modules."""
