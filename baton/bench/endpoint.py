@@ -43,7 +43,10 @@ class Reply:
 
 
 class Endpoint:
-    """Use it in an `async with` block. A null in `extra_body` leaves that field out."""
+    """Owns the connections to one server. Use it in an `async with` block, on one event loop.
+
+    A null in `extra_body` leaves that field out.
+    """
 
     def __init__(
         self,

@@ -43,7 +43,10 @@ class TurnResult:
 
 
 class TraceReplay:
-    """One run. `results` has the turns that ended, and `unfinished` those that were cut short."""
+    """One run, on one event loop. It owns the run's texts and the ideal cache that judges reuse.
+
+    `results` has the turns that ended, and `unfinished` those that were cut short.
+    """
 
     def __init__(self, endpoint: Endpoint, seed: int = 0, max_retries: int = 3) -> None:
         self.endpoint, self.seed, self.max_retries = endpoint, seed, max_retries

@@ -52,6 +52,12 @@ class ChaosOutcome:
 
 
 class ChaosLoad:
+    """Owns recorded sessions, and the client threads that replay them and compare the answers.
+
+    Call `record` before `running`. From then on the sessions do not change, and the clients only
+    append to `outcomes`.
+    """
+
     def __init__(self, url: str, model: str, seed: int, tolerance: float, is_exact: bool) -> None:
         """Without `is_exact`, rounding would change sampled tokens, so all answers are greedy."""
         self._http = httpx.Client(base_url=url, timeout=_HUNG_SECONDS, trust_env=False)

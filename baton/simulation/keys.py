@@ -30,6 +30,8 @@ LiveKeys = dict[str, tuple[SpanKeys, SpanKeys]]
 
 
 class KeyMaker:
+    """Owns one simulation's nodes. The same spans under one salt always get the same keys."""
+
     def __init__(self) -> None:
         self._nodes: dict[object, int] = {}
         self._chunks: dict[int, list[bytes]] = {}

@@ -14,7 +14,7 @@ class SimulatedMemory:
 
     A block is in use by a job, or idle and held only by snapshots, or free. After `trim`, idle
     blocks lie within the capacity. Ids are never reused: pages count up from 1, and the blocks of
-    states down from -1.
+    states down from -1. Only its worker and engine call it, on the clock's thread.
     """
 
     def __init__(self, machine: Machine, half_life: float) -> None:

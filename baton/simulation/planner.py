@@ -26,7 +26,10 @@ class Advice:
 
 
 class Planner:
-    """Takes it that more workers, or a larger pool, never do worse."""
+    """Searches cluster shapes on the caller's thread, and keeps the result of each that it tries.
+
+    It assumes that more workers, or a larger pool, never do worse.
+    """
 
     def __init__(self, run: Callable[[ClusterShape], SimulationSummary], attainment: float) -> None:
         self._run, self._attainment = run, attainment

@@ -65,6 +65,8 @@ def lengths_around_block_edges(block_sizes: set[int], max_tokens: int) -> list[i
 
 @dataclass(frozen=True)
 class CaseRunner:
+    """Runs one case on every path. It keeps nothing between cases, so threads may share it."""
+
     client: GatewayClient
     model: str
     can_split: bool
