@@ -101,7 +101,8 @@ def _schema_facts(root):
 
 def metrics():
     for path in source_files():
-        if "from prometheus_client" in path.read_text():  # only to choose what to import
+        # The text only chooses what to import. Adapters define no metric, and would load vLLM.
+        if "from prometheus_client" in path.read_text() and "vllm_adapter" not in path.parts:
             import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     for collector in list(REGISTRY._collector_to_names):
         labels = getattr(collector, "_labelnames", ())
