@@ -67,7 +67,7 @@ class PromptGraphRunner(GPUModelRunner):
         ):
             captured = {shape: self._capture(shape) for shape in reversed(shapes)}
         self.graphs = {shape: captured[shape] for shape in shapes}
-        self.cudagraph_manager = _Dispatcher(self.cudagraph_manager, self)
+        self.cudagraph_manager = _GraphDispatcher(self.cudagraph_manager, self)
         torch.cuda.empty_cache()
         taken, seconds = free - torch.cuda.mem_get_info()[0], time.monotonic() - started
         logger.info(
@@ -149,7 +149,7 @@ class PromptGraphRunner(GPUModelRunner):
         return _Graph(inputs, graph, hidden_states)
 
 
-class _Dispatcher:
+class _GraphDispatcher:
     """Stands before vLLM's graph manager, and takes the steps that the runner has padded."""
 
     def __init__(self, manager: Any, runner: PromptGraphRunner) -> None:
