@@ -1,1 +1,1 @@
-"""The decode role's engine profile and policy."""
+"""The decode role: how much prefill a step carries, and suspend, resume and replay."""

@@ -22,6 +22,8 @@ class StreamFirstPolicy:
     A step with a prompt in it stalls every stream. Such steps spend credit, which steps without
     one earn. Over any stretch they therefore take at most `prefill_share` of the time, beyond the
     saved credit and the steps in flight. Turns that have to wait then share one pass.
+
+    It owns that credit, and runs on the engine's thread.
     """
 
     def __init__(self, config: DecodeConfig) -> None:

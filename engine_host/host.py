@@ -8,19 +8,17 @@ from collections.abc import Callable, Sequence
 
 from cluster_api.config import Config
 from cluster_api.proto.generation_pb2 import Output
-from cluster_api.proto.worker_pb2 import Command, Hello, Submit
+from cluster_api.proto.worker_pb2 import Command, Hello, Step, Submit
 from engine_host import metrics
 from engine_host.attempts import EngineAttempts
 from engine_host.drain import Drain
+from engine_host.engine import InferenceEngine
 from engine_host.prober import Prober
 from engine_host.probes import canary_probe, measure_canary, to_canary, warm_up_rounds
 from engine_host.reporter import HEARTBEAT_SECONDS, Reporter
+from engine_host.roles import Prepare
 from engine_host.session import RouterSession
-from engine_host.vllm_adapter.engine import VllmEngine
-from engine_host.vllm_adapter.outputs import to_output
-from engine_host.vllm_adapter.requests import RequestBuilder
 from engine_host.watchdog import Watchdog
-from kv_transfer.worker.connector_worker import SnapshotConnectorWorker
 
 logger = logging.getLogger(__name__)
 
@@ -30,26 +28,32 @@ _RANK_POLL_SECONDS = 0.002
 
 
 class EngineHost:
-    """Only `call`, `stop` and `is_draining` are for other threads."""
+    """Owns the engine's thread, the routers' sessions and the drain.
+
+    Only `call`, `stop` and `is_draining` are for other threads. Commands run between steps, in the
+    order of their arrival, and a session that closes leaves no attempt or lease behind.
+    """
 
     def __init__(
-        self, config: Config, engine: VllmEngine, hello: Hello, builder: RequestBuilder
+        self,
+        config: Config,
+        engine: InferenceEngine,
+        hello: Hello,
+        prepare: Prepare,
+        on_step: Callable[[Step], None],
     ) -> None:
         self._config, self._hello = config, hello
-        self._engine, self._scheduler = engine, engine.scheduler
+        self._engine, self._snapshots = engine, engine.snapshots
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._sessions: list[RouterSession] = []
         self.attempts = EngineAttempts(engine)
-        self._prober = Prober(engine, self.attempts, builder)
-        self._reporter = Reporter(engine, hello, self._sessions, self._prober)
+        self._prober = Prober(engine, self.attempts, prepare)
+        self._reporter = Reporter(engine, hello, self._sessions, self._prober, on_step)
         self._watchdog = Watchdog(config.health.hang_seconds, self._reporter.say_busy)
         self._drain: Drain | None = None
         self._is_stopping = False
         self._num_idle_steps = 0
-        self._scheduler.pool.writer = hello.worker_id
-        SnapshotConnectorWorker.on_progress = lambda: self.call(lambda: None)
-        if engine.group:
-            engine.group.listen(SnapshotConnectorWorker.on_progress)
+        engine.add_progress_listener(lambda: self.call(lambda: None))
 
     def call(self, action: Callable[[], None]) -> None:
         """Run `action` on the engine's thread, between two steps."""
@@ -65,16 +69,15 @@ class EngineHost:
     def warm_up(self) -> None:
         """Call before any session opens. It leaves nothing parked."""
         if self._config.health.warm_up:
-            is_cpu = self._engine.vllm_config.device_config.device_type == "cpu"
-            for submits in warm_up_rounds(self._hello, is_cpu):
+            for submits in warm_up_rounds(self._hello, self._engine.is_cpu):
                 self._run_round(submits)
             self._hello.first_canary.CopyFrom(measure_canary(self._canary, self._run_round))
         else:
             self._hello.first_canary.CopyFrom(to_canary(self._run_round([self._canary()])))
         while self._engine.has_work:
             self._advance()
-        self._evict_parked()
-        self._scheduler.cache.take_changes()
+        self._snapshots.evict_all()
+        self._snapshots.take_changes()
 
     def run(self) -> None:
         """Returns after `stop`, or when a drain is over."""
@@ -97,7 +100,7 @@ class EngineHost:
         for attempt_id in self.attempts.of_session(session):
             self.attempts.abort(attempt_id)
         for lease_id in session.lease_ids:
-            self._scheduler.end_lease(lease_id)
+            self._snapshots.end_lease(lease_id)
 
     def drain(self) -> None:
         if self._drain is None:
@@ -113,25 +116,22 @@ class EngineHost:
             case "export":
                 lease_id = command.export.lease_id
                 session.lease_ids.add(lease_id)
-                if not self._scheduler.export(lease_id, command.export.key):
-                    self._scheduler.exports.refuse(lease_id, "the snapshot was evicted")
+                if not self._snapshots.offer_parked(lease_id, command.export.key):
+                    self._snapshots.refuse_offer(lease_id, "the snapshot was evicted")
             case "release":
                 session.lease_ids.discard(command.release)
-                self._scheduler.end_lease(command.release)
+                self._snapshots.end_lease(command.release)
             case "offer":
-                self._scheduler.imports.add_offer(command.offer)
+                self._snapshots.add_peer_offer(command.offer)
             case "keep":
-                if not self._scheduler.keep(command.keep.key, command.keep.num_tokens):
+                if not self._snapshots.keep(command.keep.key, command.keep.num_tokens):
                     session.report.not_kept.append(command.keep.key)
             case "resync":
                 session.needs_hello = True
             case "purge":
-                self._evict_parked()
-                self._scheduler.pool.purge()
+                self._snapshots.purge()
             case "distrust":
-                self._scheduler.pool.distrust(command.distrust)
-                if command.distrust == self._hello.worker_id:
-                    self._evict_parked()
+                self._snapshots.distrust(command.distrust)
             case "set_role" if command.set_role in ("prefill", "decode"):
                 logger.info("taking the role %s", command.set_role)
                 self._hello.role = command.set_role
@@ -155,22 +155,22 @@ class EngineHost:
             wait_seconds = _POLL_SECONDS if is_alone else _RANK_POLL_SECONDS
         if self._obey_inbox(wait_seconds):
             self._num_idle_steps = 0
-        metrics.EXPIRED_LEASES.inc(len(self._scheduler.exports.expire(time.monotonic())))
+        metrics.EXPIRED_LEASES.inc(len(self._snapshots.expire_leases(time.monotonic())))
         if self._engine.has_work:
             self._step()
         self._collect_transfers()
 
     def _step(self) -> None:
-        outputs, did_compute = self._engine.step()
-        has_progress = did_compute or outputs or self._scheduler.finished_recving_kv_req_ids
+        outputs, did_compute, nan_request_ids = self._engine.step()
+        has_progress = did_compute or outputs or self._engine.has_finished_pulls
         self._num_idle_steps = 0 if has_progress else self._num_idle_steps + 1
         self._collect_transfers()
+        for request_id in nan_request_ids:
+            logger.error("the logits of %s hold NaN", request_id)
+            for session in self._sessions:
+                session.report.fault = "its logits held NaN"
         for output in outputs:
-            if output.num_nans_in_logits:
-                logger.error("the logits of %s hold NaN", output.request_id)
-                for session in self._sessions:
-                    session.report.fault = "its logits held NaN"
-            self.attempts.deliver(to_output(output))
+            self.attempts.deliver(output)
 
     def _obey_inbox(self, wait_seconds: float) -> bool:
         actions = []
@@ -182,9 +182,9 @@ class EngineHost:
         return bool(actions)
 
     def _collect_transfers(self) -> None:
-        for result in self._scheduler.imports.take_results():
+        for result in self._snapshots.take_pull_results():
             self.attempts.deliver_pull(result)
-        for offer in self._scheduler.exports.take_offers():
+        for offer in self._snapshots.take_offers():
             for session in self._sessions:
                 if offer.lease_id in session.lease_ids:
                     session.report.offers.append(offer)
@@ -195,8 +195,7 @@ class EngineHost:
             for session in self._sessions:
                 for attempt_id in self.attempts.of_session(session):
                     self.attempts.suspend(attempt_id)
-        self._scheduler.pool.flush()
-        is_over = drain.is_over(now, self._sessions, self._scheduler.pool.is_busy)
+        is_over = drain.is_over(now, self._sessions, self._snapshots.flush_to_pool())
         if group := self._engine.group:
             # It goes on stepping and reporting until every rank can leave at the same meeting.
             group.is_leaving |= is_over
@@ -206,14 +205,10 @@ class EngineHost:
             self.stop()
 
     def _canary(self) -> Submit:
-        return canary_probe(self._hello, self._engine.vllm_config.model_config.max_logprobs)
+        return canary_probe(self._hello, self._engine.max_logprobs)
 
     def _run_round(self, submits: Sequence[Submit]) -> list[Output]:
         self._prober.start(submits)
         while (outputs := self._prober.take_outputs()) is None:
             self._advance()
         return outputs
-
-    def _evict_parked(self) -> None:
-        for snapshot in list(self._scheduler.cache):
-            self._scheduler.cache.evict(snapshot)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import time
 from collections.abc import Sequence
@@ -11,10 +12,11 @@ from cluster_api.errors import UserError
 from cluster_api.telemetry import serve_metrics
 from engine_host.host import EngineHost
 from engine_host.profile import RoleProfile
+from engine_host.roles import LoadRoles
 from engine_host.server import start_server
-from engine_host.status import describe
 from engine_host.step_policy import StepPolicy
-from engine_host.vllm_adapter.engine import VllmEngine, build_vllm_config
+from engine_host.vllm_adapter.config import build_vllm_config
+from engine_host.vllm_adapter.engine import VllmEngine
 from engine_host.vllm_adapter.metrics import VllmMetrics
 from engine_host.vllm_adapter.requests import RequestBuilder
 
@@ -25,27 +27,37 @@ _LEAVING_SECONDS = 2.0
 
 
 def run_worker(
-    config: Config, profile: RoleProfile, policy: StepPolicy, flags: Sequence[str]
+    config: Config,
+    profile: RoleProfile,
+    policy: StepPolicy,
+    load_roles: LoadRoles,
+    flags: Sequence[str],
 ) -> None:
     os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
     metrics_url = serve_metrics(config, config.worker.metrics_port)
+    worker_id = f"{config.worker.name or profile.role}-{secrets.token_hex(4)}"
     try:
-        engine = VllmEngine(build_vllm_config(config, profile, flags), policy)
+        engine = VllmEngine(build_vllm_config(config, profile, flags), policy, worker_id)
     except (ValueError, MemoryError) as error:
         logger.debug("the engine did not start", exc_info=True)
         cause = getattr(error, "cause", error)  # Ray's own message is a whole traceback
         raise UserError(f"vLLM cannot start: {' '.join(str(cause).split())}") from error
     try:
-        hello = describe(config, engine, profile.role, metrics_url)
+        hello = engine.describe()
+        hello.role, hello.pid, hello.metrics_url = profile.role, os.getpid(), metrics_url
+        hello.max_prefill_share = config.decode.prefill_share
         if config.telemetry.vllm_metrics:
-            VllmMetrics(engine.vllm_config, engine.scheduler)
-        builder = RequestBuilder(config, engine)
-        host, started = EngineHost(config, engine, hello, builder), time.monotonic()
+            vllm_metrics = VllmMetrics(engine.vllm_config)
+            engine.add_observer(vllm_metrics)
+            engine.snapshots.add_observer(vllm_metrics)
+        builder = RequestBuilder(config, engine, load_roles(engine))
+        host = EngineHost(config, engine, hello, builder.prepare, policy.observe)
+        started = time.monotonic()
         host.warm_up()
         logger.info("warmed up in %.1f s", time.monotonic() - started)
         signal.signal(signal.SIGINT, lambda *_: host.stop())
         signal.signal(signal.SIGTERM, lambda *_: host.call(host.drain))
-        hang_up = start_server(config, host, builder)
+        hang_up = start_server(config, host, builder.prepare)
         logger.info("%s is serving on port %d", hello.worker_id, config.worker.port)
         host.run()
         # Closing the engine can take long. A router that was still connected would take that for

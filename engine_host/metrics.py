@@ -6,7 +6,6 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.worker_pb2 import Hello, Load, PullResult, Step
-from kv_transfer.replays import REPLAYS
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
@@ -28,8 +27,6 @@ for _outcome in ("pulled", "failed", "unneeded"):
     PULLS.labels(_outcome)
 for _source in ("local", "peer", "pool"):
     RESUMED_TOKENS.labels(_source)
-for _outcome in ("parked", "overtaken", "dropped"):
-    REPLAYS.labels(_outcome)
 for _phase in ("prefill", "decode"):
     COMPUTED_TOKENS.labels(_phase)
 

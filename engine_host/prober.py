@@ -2,32 +2,30 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import chain
-
-from vllm.v1.request import RequestStatus
 
 from cluster_api.proto.generation_pb2 import Output
 from cluster_api.proto.worker_pb2 import Load, Submit
 from engine_host.attempts import EngineAttempts
+from engine_host.engine import InferenceEngine
 from engine_host.probes import PROBE_PREFIX
+from engine_host.roles import Prepare
 from engine_host.session import RouterSession
-from engine_host.vllm_adapter.engine import VllmEngine
-from engine_host.vllm_adapter.requests import RequestBuilder
 from kv_transfer.scheduler.retention import Reason
 
 logger = logging.getLogger(__name__)
 
 
 class Prober:
-    """Runs one round at a time, on the engine's thread."""
+    """Owns the probes in the engine, one round at a time, on the engine's thread.
 
-    def __init__(
-        self, engine: VllmEngine, attempts: EngineAttempts, builder: RequestBuilder
-    ) -> None:
-        self._scheduler, self._attempts, self._builder = engine.scheduler, attempts, builder
+    A round ends every lease that it took, and routers never see its load.
+    """
+
+    def __init__(self, engine: InferenceEngine, attempts: EngineAttempts, prepare: Prepare) -> None:
+        self._engine, self._attempts, self._prepare = engine, attempts, prepare
         self._session = RouterSession(lambda report: None)
         # Data-parallel ranks share their experts' batches, and each sees only its own requests.
-        self._has_peers = engine.vllm_config.parallel_config.data_parallel_size > 1
+        self._has_peers = engine.group is not None
         self.is_running = False
         self.ran_alone = False
         """Whether the latest round has had the engine to itself."""
@@ -36,12 +34,12 @@ class Prober:
         self.is_running, self.ran_alone = True, not self._has_peers and self._is_alone()
         for submit in submits:
             try:
-                prepared = self._builder.prepare(submit)
+                prepared = self._prepare(submit)
             except Exception as error:
                 logger.warning("the engine's settings rule out a probe: %s", error)
                 continue
-            prepared.turn.is_probe = True
-            prepared.turn.cuts = dict.fromkeys(submit.request.checkpoints, Reason.CHECKPOINT)
+            prepared.state.is_probe = True
+            prepared.state.cuts = dict.fromkeys(submit.request.checkpoints, Reason.CHECKPOINT)
             self._attempts.submit(self._session, prepared)
 
     def take_outputs(self) -> list[Output] | None:
@@ -53,25 +51,21 @@ class Prober:
         ended, self._session = self._session, RouterSession(lambda report: None)
         self.is_running = False
         for lease_id in ended.lease_ids:
-            self._scheduler.end_lease(lease_id)
+            self._engine.snapshots.end_lease(lease_id)
         return list(ended.report.outputs)
 
     def discount(self, load: Load) -> None:
         """Take the running probes out of `load`."""
         if not self.is_running:
             return
-        block_bytes = load.capacity_bytes // (len(self._scheduler.tables.pool.blocks) - 1)
         for attempt_id in self._attempts.of_session(self._session):
-            request = self._scheduler.requests[attempt_id]
-            if request.status == RequestStatus.RUNNING:
+            if self._engine.is_running(attempt_id):
                 load.num_running -= 1
             else:
                 load.num_waiting -= 1
-            tables = self._scheduler.kv_cache_manager.get_blocks(attempt_id).blocks
-            num_blocks = sum(not block.is_null for table in tables for block in table)
-            load.used_bytes -= min(load.used_bytes, num_blocks * block_bytes)
+            num_bytes = self._engine.snapshots.num_bytes_of(attempt_id)
+            load.used_bytes -= min(load.used_bytes, num_bytes)
 
     def _is_alone(self) -> bool:
-        """A request that came and went within the last step is still among the finished."""
-        present = chain(self._scheduler.requests, self._scheduler.finished_req_ids)
+        present = self._engine.recent_request_ids()
         return all(request_id.startswith(PROBE_PREFIX) for request_id in present)

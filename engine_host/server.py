@@ -19,8 +19,8 @@ from cluster_api.proto.generation_pb2 import Error
 from cluster_api.proto.worker_pb2 import Commands, Report
 from cluster_api.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from engine_host.host import EngineHost
+from engine_host.roles import Prepare
 from engine_host.session import RouterSession
-from engine_host.vllm_adapter.requests import RequestBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,13 @@ _HEALTH_SECONDS = 0.5
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, host: EngineHost, builder: RequestBuilder) -> None:
-        self._host, self._builder = host, builder
+    """Owns the routers' streams, on the gRPC thread, and the intake thread that checks submits.
+
+    It reaches the engine only through `EngineHost.call`, and keeps each router's commands in order.
+    """
+
+    def __init__(self, host: EngineHost, prepare: Prepare) -> None:
+        self._host, self._prepare = host, prepare
         # One thread, so that commands keep their order while a grammar is being checked.
         self._intake = ThreadPoolExecutor(1, "baton-intake")
         self._outboxes: set[Outbox[Report]] = set()
@@ -71,7 +76,7 @@ class WorkerService(WorkerServicer):
                 self._host.call(partial(self._host.obey, session, command))
                 continue
             try:
-                prepared = self._builder.prepare(command.submit)
+                prepared = self._prepare(command.submit)
             except Exception as error:
                 refusal = error_output(command.submit.attempt_id, Error.INVALID, str(error))
                 self._host.call(partial(session.refuse, refusal))
@@ -79,10 +84,10 @@ class WorkerService(WorkerServicer):
                 self._host.call(partial(self._host.attempts.submit, session, prepared))
 
 
-def start_server(config: Config, host: EngineHost, builder: RequestBuilder) -> Callable[[], object]:
+def start_server(config: Config, host: EngineHost, prepare: Prepare) -> Callable[[], object]:
     """Returns, once the port is open, a way to hang up. The thread ends with the process."""
     started: Future[asyncio.AbstractEventLoop] = Future()
-    service = WorkerService(host, builder)
+    service = WorkerService(host, prepare)
 
     async def serve() -> None:
         checks = health.aio.HealthServicer()

@@ -7,6 +7,11 @@ from cluster_api.proto.worker_pb2 import Report
 
 
 class RouterSession:
+    """Owns the next report to one router, and the ids of its leases. For the engine's thread.
+
+    Reports are numbered without gaps, so that the router notices a lost one.
+    """
+
     def __init__(self, send: Callable[[Report], None]) -> None:
         self._send = send
         self._sequence = 0

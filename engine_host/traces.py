@@ -29,10 +29,10 @@ class AttemptArrival:
 class AttemptTrace:
     """Says nothing of the worker's own probes."""
 
-    def __init__(self, origin: AttemptArrival, turn: RequestSnapshotState) -> None:
-        self._origin, self._turn = origin, turn
-        self._kind = "prefill" if turn.export_lease_id else "decode"
-        self._span = Span(self._kind, origin.traceparent, started_at=origin.received_at)
+    def __init__(self, arrival: AttemptArrival, state: RequestSnapshotState) -> None:
+        self._arrival, self._state = arrival, state
+        self._kind = "prefill" if state.export_lease_id else "decode"
+        self._span = Span(self._kind, arrival.traceparent, started_at=arrival.received_at)
 
     def on_pull(self, result: PullResult) -> None:
         """Its pieces are spread over the prefill; the span shows their sum, at the end."""
@@ -40,14 +40,14 @@ class AttemptTrace:
             now, moved = time.time(), {"moved_bytes": result.moved_bytes}
             self._span.stage("pull", now - result.seconds, now, moved, result.error)
         if result.error:
-            logger.warning("pull for %s failed: %r", self._origin.request_id, result.error)
+            logger.warning("pull for %s failed: %r", self._arrival.request_id, result.error)
 
     def end(self, last: pb.Output | None) -> None:
         """`last` is None for an attempt that was aborted."""
-        if self._turn.is_probe:
+        if self._state.is_probe:
             return  # a span that never ends is never sent
         finish = pb.Finish.Name(last.finish).removeprefix("FINISH_") if last else "aborted"
-        request_id, reuse = self._origin.request_id, self._turn.reuse
+        request_id, reuse = self._arrival.request_id, self._state.reuse
         facts: dict[str, str | int] = {
             "outcome": finish.lower(),
             "resumed_tokens": reuse.num_cached_tokens,
@@ -60,5 +60,5 @@ class AttemptTrace:
             request_id,
             trace_id=self._span.trace_id,
             **facts,
-            seconds=time.time() - self._origin.received_at,
+            seconds=time.time() - self._arrival.received_at,
         )

@@ -1,1 +1,1 @@
-"""The prefill role's engine profile and policy."""
+"""The prefill role: which prompt gets the next step, and the handoff."""

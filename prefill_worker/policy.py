@@ -19,6 +19,8 @@ class PromptOrder:
     At K3's depth a step with any prompt in it has a large fixed price, and each chunk expands its
     whole history again. So sharing steps evenly would make every prompt late. A prompt starts only
     if all that it and the started ones still need is free, so none has to be preempted.
+
+    It owns each prompt's age, and runs on the engine's thread.
     """
 
     def __init__(self) -> None:

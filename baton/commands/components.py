@@ -103,9 +103,12 @@ def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:
             run_follower(config, profile, [*model_flags, *own])
         else:
             with permanent_objects():
+                from decode_worker.roles import load_roles
                 from engine_host.main import run_worker
 
-            run_worker(config, profile, StreamFirstPolicy(config.decode), [*model_flags, *own])
+            run_worker(
+                config, profile, StreamFirstPolicy(config.decode), load_roles, [*model_flags, *own]
+            )
             exit_now(0)
 
 

@@ -25,7 +25,11 @@ _MEET_SECONDS = 1.0
 
 
 class DataParallelGroup:
-    """Make it before the engine: vLLM finds its process groups through the same store."""
+    """Owns this rank's place in the waves. The engine's thread calls it; `listen` has its own.
+
+    Every rank meets the others equally often. Make it before the engine: vLLM finds its process
+    groups through the same store.
+    """
 
     def __init__(self, parallel: Any) -> None:
         if not parallel.data_parallel_external_lb:

@@ -8,7 +8,7 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from engine_host.profile import RoleProfile
-from engine_host.vllm_adapter.engine import build_vllm_config
+from engine_host.vllm_adapter.config import build_vllm_config
 
 
 def run_follower(config: Config, profile: RoleProfile, flags: Sequence[str]) -> None:

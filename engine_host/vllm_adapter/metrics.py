@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from vllm.v1.metrics.stats import (
 )
 
 from cluster_api.proto.generation_pb2 import Reuse
+from engine_host.engine import EngineObserver
+from kv_transfer.scheduler.interfaces import EngineRequest, SnapshotObserver
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 
 logger = logging.getLogger(__name__)
@@ -22,52 +25,44 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class _Tracked:
-    turn: RequestSnapshotState
+    state: RequestSnapshotState
     num_prompt_tokens: int
     max_tokens: int
     stats: RequestStateStats
     prefill: PrefillStats | None = None
 
 
-class VllmMetrics:
-    """Wraps three calls of a scheduler that collects stats. vLLM's "request" is an attempt."""
+class VllmMetrics(SnapshotObserver, EngineObserver):
+    """Feeds vLLM's stat logger, on the engine's thread. vLLM's "request" is an attempt.
 
-    def __init__(self, vllm_config: VllmConfig, scheduler: Any) -> None:
-        self._scheduler, self._loras = scheduler, LoRARequestStates()
-        self._logger = PrometheusStatLogger(vllm_config)
+    Probes and replays are not counted, and a fault here never reaches the engine.
+    """
+
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        self._loras, self._logger = LoRARequestStates(), PrometheusStatLogger(vllm_config)
         self._logger.log_engine_initialized()
         self._tracked: dict[str, _Tracked] = {}
         self._has_failed = False
-        self._add, scheduler.add_request = scheduler.add_request, self._on_add
-        self._finish, scheduler.finish_requests = scheduler.finish_requests, self._on_finish
-        self._update, scheduler.update_from_output = scheduler.update_from_output, self._on_output
 
-    def _on_add(self, request: Any) -> None:
-        turn = self._scheduler.turns[request.request_id]
-        replay = self._scheduler.replays.running
-        if not turn.is_probe and not (replay and replay.id == request.request_id):
+    def on_request_added(self, request: EngineRequest, state: RequestSnapshotState) -> None:
+        if not (state.is_probe or state.is_replay):
             stats = RequestStateStats(arrival_time=time.time())
-            tracked = _Tracked(turn, request.num_tokens, request.max_tokens, stats)
+            tracked = _Tracked(state, request.num_tokens, request.max_tokens, stats)
             self._tracked[request.request_id] = tracked
-        self._add(request)
 
-    def _on_finish(self, *args: Any, **options: Any) -> Any:
-        finished = self._finish(*args, **options)
-        for request in finished:
-            self._tracked.pop(request.request_id, None)
-        return finished
+    def on_dropped(self, request_ids: Sequence[str]) -> None:
+        for request_id in request_ids:
+            self._tracked.pop(request_id, None)
 
-    def _on_output(self, *args: Any) -> Any:
-        batches = self._update(*args)
+    def on_outputs(self, batches: Iterable[Any]) -> None:
         try:
-            for batch in batches.values():
+            for batch in batches:
                 self._record(batch)
         except Exception:
             # A metric is not worth an engine, which may take an hour to load again.
             if not self._has_failed:
                 logger.exception("could not record vLLM's metrics")
             self._has_failed = True
-        return batches
 
     def _record(self, batch: Any) -> None:
         stats = IterationStats() if batch.outputs else None
@@ -96,7 +91,7 @@ class VllmMetrics:
 
 def _prefill_stats(tracked: _Tracked) -> PrefillStats:
     """The scheduler's own are switched off, since a resumed answer's hit exceeds its prompt."""
-    reuse, stats = tracked.turn.reuse, PrefillStats()
+    reuse, stats = tracked.state.reuse, PrefillStats()
     num_cached = min(reuse.num_cached_tokens, tracked.num_prompt_tokens)
     num_local = num_cached if reuse.source == Reuse.LOCAL else 0
     stats.set(tracked.num_prompt_tokens, num_local, num_cached - num_local)

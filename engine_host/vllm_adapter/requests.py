@@ -1,6 +1,5 @@
 """Turning a router's `Submit` into a request for vLLM, and checking it on the way."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,39 +7,32 @@ from vllm.renderers import renderer_from_config
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
-from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from cluster_api.config import Config
 from cluster_api.keys import PrefixKeys, unpack_tokens
 from cluster_api.proto.generation_pb2 import GenerateRequest, Sampling
 from cluster_api.proto.worker_pb2 import Submit
+from engine_host.roles import PreparedRequest, WorkerRoles
 from engine_host.traces import AttemptArrival
 from engine_host.vllm_adapter.engine import VllmEngine
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import plan_cuts, plan_rungs
 
 
-@dataclass(frozen=True)
-class PreparedRequest:
-    request: Request
-    turn: RequestSnapshotState
-    prefix_key: bytes
-    """Of all tokens but the last: what a prefill offers."""
-    origin: AttemptArrival
-
-
 class RequestBuilder:
-    """Runs off the engine's thread, as vLLM's own input processing does."""
+    """Owns vLLM's input processor. It runs off the engine's thread, as vLLM's own does.
 
-    def __init__(self, config: Config, engine: VllmEngine) -> None:
-        self._config, self._core = config, engine.core
-        self._core.request_block_hasher = None  # snapshots have keys of their own
+    It touches nothing that a step does, so a request that it refuses leaves no trace.
+    """
+
+    def __init__(self, config: Config, engine: VllmEngine, roles: WorkerRoles) -> None:
+        self._config, self._core, self._roles = config, engine.core, roles
         self._model = engine.vllm_config.model_config
         self._processor = InputProcessor(
             engine.vllm_config, renderer_from_config(engine.vllm_config)
         )
-        is_cpu = engine.vllm_config.device_config.device_type == "cpu"
+        is_cpu = engine.is_cpu
         ladder = config.retention.ladder_min_tokens
         ladder = (256 if is_cpu else 8192) if ladder is None else ladder
         # On a GPU, one more pass costs more than a rung in its exact place saves.
@@ -49,17 +41,19 @@ class RequestBuilder:
 
     def prepare(self, submit: Submit) -> PreparedRequest:
         """Raises for anything that is the request's own fault."""
-        given, origin = submit.request, AttemptArrival.of(submit.request)
+        given, arrival = submit.request, AttemptArrival.of(submit.request)
         prompt, outputs = unpack_tokens(given.packed_token_ids), list(given.output_token_ids)
         tokens = np.concatenate([prompt, np.array(outputs, np.uint32)])
-        self._check_tokens(tokens, submit)
+        role = self._roles.of(submit)
+        plan = role.plan(len(prompt), len(outputs))
+        self._check_tokens(tokens, plan.num_prompt_tokens + plan.num_output_tokens, submit)
+        outputs = outputs[: plan.num_output_tokens]
         core_request = self._core_request(given, prompt)
         core_request.request_id, core_request.priority = submit.attempt_id, given.priority
         core_request.client_index = 0
         params = core_request.sampling_params
-        if submit.export_lease_id:
-            # The decode worker feeds the last token. Feeding it twice would corrupt the state.
-            core_request.prompt_token_ids, outputs = tokens[:-1].view(np.int32), []
+        if not plan.is_answer_wanted:
+            core_request.prompt_token_ids = tokens[: plan.num_prompt_tokens].view(np.int32)
             core_request.sampling_params = SamplingParams(max_tokens=1, temperature=0)
         elif len(outputs) >= params.max_tokens:
             raise ValueError("output_token_ids already reaches max_tokens")
@@ -70,23 +64,21 @@ class RequestBuilder:
             params.prompt_logprobs, params.skip_reading_prefix_cache = None, False
 
         request, _ = self._core.preprocess_add_request(core_request)
-        # As outputs, not as prompt: penalties, limits and grammars tell the two apart.
         request.append_output_token_ids(outputs)
         request.prefill_stats = None  # asserts that a hit lies within the prompt
 
         keys = PrefixKeys.of_request(given)
         interval = self._config.retention.interval_tokens
-        turn = RequestSnapshotState(
+        state = RequestSnapshotState(
             keys,
             cuts=plan_cuts(len(prompt), given.checkpoints, interval, self._exact_ladder),
             rungs=plan_rungs(len(prompt), self._loose_ladder),
             pull=submit.pull if submit.HasField("pull") else None,
             export_lease_id=submit.export_lease_id,
         )
-        return PreparedRequest(request, turn, keys.at(len(tokens) - 1), origin)
+        return PreparedRequest(request, state, role, keys.at(len(tokens) - 1), arrival)
 
-    def _check_tokens(self, tokens: Any, submit: Submit) -> None:
-        num_fed = len(tokens) - bool(submit.export_lease_id)
+    def _check_tokens(self, tokens: Any, num_fed: int, submit: Submit) -> None:
         if num_fed < 1 or not submit.request.packed_token_ids:
             raise ValueError("the prompt is empty")
         if len(tokens) >= self._model.max_model_len:

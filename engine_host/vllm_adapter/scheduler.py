@@ -1,4 +1,4 @@
-"""Makes vLLM's scheduler carry out a step policy."""
+"""Makes vLLM's scheduler carry out a step policy, and tell observers of each step."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,6 +8,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import SchedulingPolicy
 from vllm.v1.request import Request, RequestStatus
 
+from engine_host.engine import EngineObserver
 from engine_host.step_policy import Grants, PendingPrompt, StepInputs, StepPolicy
 from kv_transfer.vllm_adapter.scheduler import SnapshotScheduler
 
@@ -16,21 +17,34 @@ _PULLING = RequestStatus.WAITING_FOR_REMOTE_KVS
 
 
 class PolicyScheduler(SnapshotScheduler):
-    """vLLM still allocates and builds the step, but a prompt gets only what the policy grants."""
+    """vLLM still allocates and builds the step, but a prompt gets only what the policy grants.
+
+    It owns the step's grants and calls the engine's observers, on the engine's thread. Streams are
+    in every step, and a prompt is never preempted before one of them.
+    """
 
     def __init__(self, *args: Any, step_policy: StepPolicy, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.step_policy = step_policy
+        self._step_policy = step_policy
+        self.observers: list[EngineObserver] = []
         self._grants: Grants = {}
         self._prompts: dict[str, PendingPrompt] = {}
         # vLLM now preempts the last of `running`, whose order is set here.
         self.policy = SchedulingPolicy.FCFS
 
+    @property
+    def has_observer_work(self) -> bool:
+        return any(observer.has_work for observer in self.observers)
+
+    def has_requests(self) -> bool:
+        return bool(super().has_requests()) or self.has_observer_work
+
     def schedule(self, *args: Any) -> SchedulerOutput:
-        self.start_replay()
-        inputs, sources = self._survey()
+        for observer in self.observers:
+            observer.before_schedule()
+        inputs, sources = self._step_inputs()
         self._prompts = {prompt.id: prompt for prompt in inputs.prompts}
-        self._grants = self.step_policy.plan(inputs)
+        self._grants = self._step_policy.plan(inputs)
         self.running.sort(key=self._preemption_order)
         # Or one request's allocation could evict the snapshot that the next was admitted on.
         is_alone = len(self._grants) == 1 and not self.tables.num_used_blocks
@@ -38,7 +52,29 @@ class PolicyScheduler(SnapshotScheduler):
         self.tables.pin(pinned)
         output = super().schedule(*args)
         self.tables.unpin(pinned)
+        for observer in self.observers:
+            observer.on_scheduled(output.num_scheduled_tokens, output.scheduled_spec_decode_tokens)
         return output
+
+    def get_grammar_bitmask(self, *args: Any, **kwargs: Any) -> Any:
+        """vLLM asks for the mask as soon as it has launched a step."""
+        for observer in self.observers:
+            observer.on_launched()
+        return super().get_grammar_bitmask(*args, **kwargs)
+
+    def update_from_output(self, output: SchedulerOutput, model_output: Any) -> Any:
+        for observer in self.observers:
+            observer.on_step_ended(output.num_scheduled_tokens)
+        batches = super().update_from_output(output, model_output)
+        for observer in self.observers:
+            observer.on_outputs(batches.values())
+        return batches
+
+    def finish_requests(self, *args: Any, **kwargs: Any) -> Any:
+        finished = super().finish_requests(*args, **kwargs)
+        for observer in self.observers:
+            observer.on_dropped([request.request_id for request in finished])
+        return finished
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         return request.request_id in self._grants
@@ -54,13 +90,14 @@ class PolicyScheduler(SnapshotScheduler):
     def _preemption_order(self, request: Request) -> tuple[bool, bool, int, float]:
         """The last goes first: a replay, then the least urgent stream, and never a prompt."""
         is_stream = request.request_id not in self._prompts
-        return self.is_replay(request), is_stream, request.priority, request.arrival_time
+        is_replay = self.snapshots.states[request.request_id].is_replay
+        return is_replay, is_stream, request.priority, request.arrival_time
 
-    def _survey(self) -> tuple[StepInputs, dict[str, list[int]]]:
+    def _step_inputs(self) -> tuple[StepInputs, dict[str, list[int]]]:
         """Also gives, for each prompt that has not started, the blocks that it resumes from."""
         prompts, sources = [], {}
         num_streams = num_sampling = num_seated = 0
-        for request_id, turn in self.turns.items():
+        for request_id, state in self.snapshots.states.items():
             request = self.requests[request_id]
             if request.status != RequestStatus.RUNNING:
                 super()._handle_blocked_waiting_request(request)
@@ -69,14 +106,14 @@ class PolicyScheduler(SnapshotScheduler):
             if request.status == RequestStatus.RUNNING and not request.is_prefill_chunk:
                 is_sampling = not self._needs_no_more_steps(request)
                 num_sampling += is_sampling
-                num_streams += is_sampling and not turn.is_probe
+                num_streams += is_sampling and not state.is_probe
             elif has_memory:
                 prompts.append(self._started_prompt(request))
             elif request.status != _COMPILING:
                 prompt, sources[request_id] = self._waiting_prompt(request)
                 prompts.append(prompt)
-        num_free = self.tables.free.num_free_blocks - self.num_spare_blocks
-        if not (num_seated or self.exports.leases.num_blocks):
+        num_free = self.tables.free.num_free_blocks - self.snapshots.num_spare_blocks
+        if not (num_seated or self.snapshots.offers.leases.num_blocks):
             # No more memory will come. The estimate is generous, so the first prompt may try.
             prompts = [
                 replace(one, num_missing_blocks=min(one.num_missing_blocks, num_free))
@@ -108,7 +145,7 @@ class PolicyScheduler(SnapshotScheduler):
         return PendingPrompt(
             request.request_id,
             num_remaining_tokens=request.num_tokens - start,
-            max_chunk_tokens=self.max_chunk_tokens(request, start),
+            max_chunk_tokens=self.snapshots.max_chunk_tokens(request, start),
             num_missing_blocks=max(0, self._num_peak_blocks(request) - num_held),
             priority=request.priority,
             has_memory=True,
@@ -116,14 +153,15 @@ class PolicyScheduler(SnapshotScheduler):
         )
 
     def _waiting_prompt(self, request: Request) -> tuple[PendingPrompt, list[int]]:
-        start, source, is_pulling = self.foresee_start(request)
+        max_tokens, pulls = request.get_max_cache_hit_length(None), self.snapshots.pulls
+        start, source, is_pulling = self.snapshots.foresee_start(request, max_tokens)
         # Its source's blocks cost nothing if something else keeps them in use already.
         num_missing = self._num_peak_blocks(request) - self.tables.num_rows_in_use(source)
-        unoffered, part = self.imports.progress(request.request_id) if is_pulling else (0, 0)
+        unoffered, part = pulls.progress(request.request_id) if is_pulling else (0, 0)
         prompt = PendingPrompt(
             request.request_id,
             num_remaining_tokens=request.num_tokens - start,
-            max_chunk_tokens=self.max_chunk_tokens(request, start),
+            max_chunk_tokens=self.snapshots.max_chunk_tokens(request, start),
             num_missing_blocks=num_missing,
             priority=request.priority,
             is_pulling=is_pulling,

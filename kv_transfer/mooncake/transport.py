@@ -44,7 +44,10 @@ class ReadWaitEstimator:
 
 
 class MooncakeTransport:
-    """One engine, with its own port and connections. Dropping it closes them."""
+    """Owns one Transfer Engine, with its port and connections. Dropping it closes them.
+
+    One thread reads through it. Registered memory must outlive it.
+    """
 
     def __init__(self, config: TransferConfig, host: str, may_sleep: bool = True) -> None:
         self._naps = ReadWaitEstimator() if may_sleep and config.protocol == "tcp" else None

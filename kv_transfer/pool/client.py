@@ -31,6 +31,11 @@ class PoolError(Exception):
 
 
 class StoreClient:
+    """Owns the helper process and the buffer that it shares. Any thread may call it.
+
+    Calls run one at a time. One that times out kills the helper, so no late byte arrives.
+    """
+
     def __init__(self, config: Config, buffer_bytes: int) -> None:
         self._timeout_seconds, transfer = config.pool.timeout_seconds, config.transfer
         self._link = config.pool.address, config.reachable_host, transfer.protocol, transfer.devices

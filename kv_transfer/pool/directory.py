@@ -22,7 +22,10 @@ _REPEAT_SECONDS = 60.0
 
 
 class PoolDirectory:
-    """Only `listings` is for other threads."""
+    """Owns this worker's list of the pool's whole entries, on the engine's thread.
+
+    Only `listings` is for other threads. A listing never undoes what was seen after it began.
+    """
 
     def __init__(self) -> None:
         self.entries: dict[bytes, ChainLink] = {}

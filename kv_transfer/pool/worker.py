@@ -26,7 +26,11 @@ _FULL_PAUSES_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.0)
 
 
 class PoolWorker:
-    """The first half of the client's buffer is for writes, the second for reads."""
+    """Owns one rank's store client, and the thread that runs its pool jobs in order.
+
+    The model's thread submits jobs, and pulls' threads read. The first half of the client's buffer
+    is for writes, the second for reads. Every job gives exactly one report.
+    """
 
     def __init__(
         self, config: Config, memory: CacheMemory, fingerprint: str, on_progress: Callable[[], None]

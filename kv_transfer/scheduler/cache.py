@@ -61,6 +61,11 @@ class Match:
 
 
 class SnapshotCache:
+    """Owns the parked snapshots and the order in which they go. For the engine's thread only.
+
+    A block is held while any snapshot has it, and `on_unparked` hears once when that ends.
+    """
+
     def __init__(self, on_unparked: Callable[[int], None], half_life_blocks: float) -> None:
         """`on_unparked` gets each block that the last snapshot in it has left.
 

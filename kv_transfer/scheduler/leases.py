@@ -11,7 +11,10 @@ class _Lease:
 
 
 class Leases:
-    """A peer that reads after its lease has ended gets a checksum mismatch, never wrong state."""
+    """Owns the pins on offered blocks, one for each lease and block. For the engine's thread only.
+
+    A peer that reads after its lease has ended gets a checksum mismatch, never wrong state.
+    """
 
     def __init__(
         self,

@@ -8,9 +8,16 @@ from kv_transfer.scheduler.leases import Leases
 
 
 class OfferTracker:
-    def __init__(self, leases: Leases, block_sizes: Sequence[int], num_ranks: int) -> None:
+    """Owns the leases, and each offer until the host takes it. For the engine's thread only.
+
+    An offer is ready only once every rank has sealed it, and only if its lease still holds.
+    """
+
+    def __init__(
+        self, leases: Leases, block_sizes: Sequence[int], num_ranks: int, fingerprint: str
+    ) -> None:
         self.leases, self._block_sizes, self._num_ranks = leases, block_sizes, num_ranks
-        self.fingerprint = ""
+        self._fingerprint = fingerprint
         self._unsent: list[Offer] = []
         self._sealing: dict[tuple[str, int], tuple[Offer, dict[int, Shard]]] = {}
         self._ready: list[Offer] = []
@@ -28,7 +35,7 @@ class OfferTracker:
             lease_id=lease_id,
             key=key,
             num_tokens=num_tokens,
-            fingerprint=self.fingerprint,
+            fingerprint=self._fingerprint,
             first_row=rows.start,
             end_row=rows.stop,
             groups=[
@@ -59,9 +66,9 @@ class OfferTracker:
         seals, self._unsent = self._unsent, []
         return seals
 
-    def on_answers(self, of_ranks: Sequence[RankResults]) -> None:
-        for answers in of_ranks:
-            for lease_id, first_row, rank, shard in answers.shards:
+    def on_rank_results(self, of_ranks: Sequence[RankResults]) -> None:
+        for results in of_ranks:
+            for lease_id, first_row, rank, shard in results.shards:
                 if (lease_id, first_row) not in self._sealing:
                     continue
                 part, shards = self._sealing[lease_id, first_row]

@@ -3,10 +3,10 @@
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from cluster_api.config.pool import PoolConfig
 from cluster_api.proto.worker_pb2 import PullResult
@@ -16,6 +16,7 @@ from kv_transfer.pool.directory import PoolDirectory
 from kv_transfer.pool.names import ChainLink
 from kv_transfer.pool.objects import StoreOutcome
 from kv_transfer.scheduler.cache import Snapshot, SnapshotCache
+from kv_transfer.scheduler.interfaces import BlockTables
 from kv_transfer.scheduler.retention import Reason
 
 # A shared prefix waits only so that its write does not compete with the handoff.
@@ -24,11 +25,6 @@ _RETRY_SECONDS = 1.0
 _MAX_TRIES = 3
 _MAX_RUNNING = 2
 _MAX_WAITING = 4096
-
-
-class Pins(Protocol):
-    def pin(self, block_ids: Iterable[int]) -> None: ...
-    def unpin(self, block_ids: Iterable[int]) -> None: ...
 
 
 class _Waiting(NamedTuple):
@@ -45,14 +41,23 @@ class _Running:
 
 
 class PoolJobScheduler:
-    """A snapshot is pinned only while it is being written: one evicted before that is skipped."""
+    """Owns the writes, purges and distrusts that are due or running. For the engine's thread only.
+
+    A snapshot is pinned only while it is being written: one evicted before that is skipped. It
+    enters the directory only once every rank has written its share.
+    """
 
     def __init__(
-        self, config: PoolConfig, cache: SnapshotCache, pins: Pins, num_ranks: int
+        self,
+        config: PoolConfig,
+        cache: SnapshotCache,
+        pins: BlockTables,
+        num_ranks: int,
+        writer: str,
     ) -> None:
         self._config, self._cache, self._pins, self._num_ranks = config, cache, pins, num_ranks
         self.is_used, self.directory = config.is_used, PoolDirectory()
-        self.writer = ""
+        self._writer = writer
         """This worker's id, by which what it wrote can be distrusted."""
         self._ids = count()
         self._waiting: list[_Waiting] = []
@@ -117,15 +122,15 @@ class PoolJobScheduler:
             elif can_pin(snapshot):
                 self._pins.pin(snapshot.block_ids())
                 place = snapshot.key, snapshot.num_tokens, snapshot.chain, snapshot.blocks
-                job = PoolWrite(next(self._ids), *place, self.writer)
+                job = PoolWrite(next(self._ids), *place, self._writer)
                 started.append(_Running(job, waiting.num_tries))
             else:
                 heapq.heappush(self._waiting, waiting._replace(due_at=now + _RETRY_SECONDS))
         self._running |= {running.job.id: running for running in started}
         return [running.job for running in started]
 
-    def on_answers(self, of_ranks: Sequence[RankResults], now: float) -> None:
-        for report in (report for answers in of_ranks for report in answers.pool):
+    def on_rank_results(self, of_ranks: Sequence[RankResults], now: float) -> None:
+        for report in (report for results in of_ranks for report in results.pool):
             running = self._running[report.job_id]
             running.reports.append(report)
             if len(running.reports) == self._num_ranks:

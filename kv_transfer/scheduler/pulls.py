@@ -5,9 +5,8 @@ expected --plan--> planned --start--> running --every rank has answered--> a Pul
     +--> a PullResult at once, if it is unneeded or withdrawn before it starts
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from cluster_api.keys import CHUNK_TOKENS, floor_to_chunk
 from cluster_api.proto.generation_pb2 import Reuse
@@ -16,21 +15,13 @@ from cluster_api.proto.worker_pb2 import PullResult
 from kv_transfer.layout import page_runs
 from kv_transfer.messages import BlockIds, PullJob, PullReport, RankResults
 from kv_transfer.scheduler.cache import Match
+from kv_transfer.scheduler.interfaces import BlockTables
 from kv_transfer.scheduler.request_state import MissReason, RequestSnapshotState
-
-
-class Tables(Protocol):
-    block_sizes: list[int]
-    is_state: list[bool]
-
-    def pin(self, block_ids: Iterable[int]) -> None: ...
-    def unpin(self, block_ids: Iterable[int]) -> None: ...
-    def of_request(self, request_id: str, num_tokens: int) -> BlockIds: ...
 
 
 @dataclass
 class _TrackedPull:
-    turn: RequestSnapshotState
+    state: RequestSnapshotState
     num_tokens: int
     source: "Reuse.Source.ValueType"
     offers: list[Offer] = field(default_factory=list)
@@ -44,33 +35,39 @@ class _TrackedPull:
 
 
 class PullTracker:
+    """Owns each request's pull, from its arrival to its result. For the engine's thread only.
+
+    Every expected pull gives exactly one result. One that has started ends only when every rank
+    has answered, since until then a rank may still write to its blocks.
+    """
+
     def __init__(
         self,
-        tables: Tables,
+        tables: BlockTables,
         page_tokens: int,
         num_ranks: int,
         on_pool_read: Callable[[bytes, PullResult], None],
     ) -> None:
         self._on_pool_read = on_pool_read
         self._tables, self._page_tokens, self._num_ranks = tables, page_tokens, num_ranks
-        self._imports: dict[str, _TrackedPull] = {}
+        self._pulls: dict[str, _TrackedPull] = {}
         self._jobs: list[PullJob] = []
         self._results: list[PullResult] = []
         self.quarantined_bytes = 0
 
     @property
     def num_running(self) -> int:
-        return sum(entry.is_running for entry in self._imports.values())
+        return sum(entry.is_running for entry in self._pulls.values())
 
     def is_expected(self, attempt_id: str) -> bool:
-        return attempt_id in self._imports
+        return attempt_id in self._pulls
 
-    def expect(self, attempt_id: str, turn: RequestSnapshotState) -> None:
-        assert turn.pull is not None
-        self._imports[attempt_id] = _TrackedPull(turn, turn.pull.num_tokens, turn.pull.source)
+    def expect(self, attempt_id: str, state: RequestSnapshotState) -> None:
+        assert state.pull is not None
+        self._pulls[attempt_id] = _TrackedPull(state, state.pull.num_tokens, state.pull.source)
 
     def add_offer(self, offer: Offer) -> None:
-        entry = self._imports.get(offer.lease_id)
+        entry = self._pulls.get(offer.lease_id)
         if entry and offer.error and not entry.is_running:
             self._end(PullResult(attempt_id=offer.lease_id, error=offer.error))
         elif entry:
@@ -78,7 +75,7 @@ class PullTracker:
 
     def progress(self, attempt_id: str) -> tuple[int, int]:
         """Of a pull that has not started: the rows not offered yet, and the largest part so far."""
-        entry = self._imports[attempt_id]
+        entry = self._pulls[attempt_id]
         parts = [offer.end_row - offer.first_row for offer in entry.offers]
         num_unoffered = 0 if entry.source == Reuse.POOL else entry.num_tokens - sum(parts)
         return num_unoffered, max(parts, default=0)
@@ -88,7 +85,7 @@ class PullTracker:
 
     def plan(self, attempt_id: str, match: Match, can_pull: bool) -> int | None:
         """The rows to share with `match.rows`, in whole pages, or None if there is no pull."""
-        entry = self._imports.get(attempt_id)
+        entry = self._pulls.get(attempt_id)
         if entry is None:
             return None
         if not can_pull or match.num_resumable_tokens >= entry.num_tokens:
@@ -109,25 +106,25 @@ class PullTracker:
         return num_shared
 
     def num_planned_tokens(self, attempt_id: str) -> int:
-        entry = self._imports.get(attempt_id)
+        entry = self._pulls.get(attempt_id)
         return entry.num_tokens if entry and entry.copied is not None else 0
 
     def start(self, attempt_id: str) -> None:
         """Call once the request has its blocks."""
-        entry = self._imports[attempt_id]
+        entry = self._pulls[attempt_id]
         assert entry.copied is not None
         entry.is_running = True
         blocks = self._tables.of_request(attempt_id, entry.num_tokens)
-        key = entry.turn.keys.at(entry.num_tokens)
+        key = entry.state.keys.at(entry.num_tokens)
         num_links = entry.num_tokens // CHUNK_TOKENS + 1 if entry.source == Reuse.POOL else 0
-        chain = entry.turn.keys.chain[:num_links]
+        chain = entry.state.keys.chain[:num_links]
         self._jobs.append(
             PullJob(attempt_id, key, entry.num_tokens, blocks, entry.held, entry.copied, chain)
         )
 
-    def take_orders(self) -> tuple[list[PullJob], list[Offer]]:
+    def take_jobs(self) -> tuple[list[PullJob], list[Offer]]:
         jobs, self._jobs, offers = self._jobs, [], []
-        for entry in self._imports.values():
+        for entry in self._pulls.values():
             if entry.is_running:
                 offers += entry.offers
                 entry.offers = []
@@ -135,11 +132,11 @@ class PullTracker:
                 self._unpin(entry)
         return jobs, offers
 
-    def on_answers(self, of_ranks: Sequence[RankResults]) -> None:
+    def on_rank_results(self, of_ranks: Sequence[RankResults]) -> None:
         if of_ranks:
-            self.quarantined_bytes = sum(answers.quarantined_bytes for answers in of_ranks)
-        for report in (report for answers in of_ranks for report in answers.pulls):
-            reports = self._imports[report.attempt_id].reports
+            self.quarantined_bytes = sum(results.quarantined_bytes for results in of_ranks)
+        for report in (report for results in of_ranks for report in results.pulls):
+            reports = self._pulls[report.attempt_id].reports
             reports.append(report)
             if len(reports) == self._num_ranks:
                 error = max(each.error for each in reports)
@@ -161,17 +158,17 @@ class PullTracker:
         entry.pinned = []
 
     def _end(self, result: PullResult) -> None:
-        entry = self._imports.pop(result.attempt_id)
+        entry = self._pulls.pop(result.attempt_id)
         self._unpin(entry)
-        entry.turn.pull, is_pool = None, entry.source == Reuse.POOL
-        entry.turn.reuse.moved_bytes = result.moved_bytes
+        entry.state.pull, is_pool = None, entry.source == Reuse.POOL
+        entry.state.reuse.moved_bytes = result.moved_bytes
         if result.outcome == PullResult.PULLED:
-            entry.turn.reuse.source = entry.source
+            entry.state.reuse.source = entry.source
         elif result.outcome == PullResult.FAILED:
-            entry.turn.reuse.miss_reason = (
+            entry.state.reuse.miss_reason = (
                 MissReason.POOL_MISS if is_pool else MissReason.PULL_FAILED
             )
         if is_pool:
-            self._on_pool_read(entry.turn.keys.at(entry.num_tokens), result)
+            self._on_pool_read(entry.state.keys.at(entry.num_tokens), result)
         result.source = entry.source
         self._results.append(result)

@@ -23,6 +23,11 @@ class MissReason(StrEnum):
 
 @dataclass
 class RequestSnapshotState:
+    """Made on the intake thread. From then on the `SnapshotManager` owns it, on the engine's.
+
+    `keys` never has a token that the engine's request lacks, except the last one of a prefill.
+    """
+
     keys: PrefixKeys
     cuts: dict[int, Reason] = field(default_factory=dict)
     """Positions still ahead at which to keep the state."""
@@ -41,6 +46,8 @@ class RequestSnapshotState:
     has_started: bool = False
     is_probe: bool = False
     """A warm-up or a canary: it parks only at its cuts, and nothing counts or pools it."""
+    is_replay: bool = False
+    """The worker's own pass over a finished answer: it is no use of a snapshot, and yields."""
 
     def settle_rungs(self, start: int, end: int) -> None:
         """A rung inside the chunk from `start` to `end` moves back to the chunk's start."""

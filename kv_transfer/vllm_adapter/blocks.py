@@ -50,7 +50,10 @@ class FreeBlockQueue:
 
 
 class VllmBlockTables:
-    """Translates between a snapshot's block ids and vLLM's block tables."""
+    """Implements `BlockTables` on vLLM's block pool, for the engine's thread only.
+
+    It owns the pool's free queue. Every block is in use, parked or empty, and never two of these.
+    """
 
     def __init__(self, manager: KVCacheManager, half_life: float) -> None:
         self._manager, self.pool = manager, manager.block_pool
@@ -59,6 +62,7 @@ class VllmBlockTables:
         self.is_state = [isinstance(group, MambaManager) for group in self._groups]
         usable = [block for block in reversed(self.pool.blocks) if not block.is_null]
         self.free = FreeBlockQueue(usable, half_life)
+        self._copies: list[tuple[KVCacheBlock, KVCacheBlock]] = []
         self.pool.free_block_queue = self.free
         # vLLM's own prefix cache stays empty. Its setting stays on, for copy-on-write and for
         # state tables that are indexed by position.
@@ -75,6 +79,10 @@ class VllmBlockTables:
     def num_used_blocks(self) -> int:
         """By requests and leases."""
         return self.num_blocks - self.free.num_free_blocks
+
+    @property
+    def num_parked_blocks(self) -> int:
+        return len(self.free.parked)
 
     def num_peak_blocks(self, num_tokens: int) -> int:
         """The most that a prompt holds at once, with a copy of the page that it resumes in."""
@@ -95,11 +103,6 @@ class VllmBlockTables:
         pages = [page for ids, is_state in groups if not is_state for page in ids]
         return len(pages) - sum(map(self.free.parked.__contains__, pages))
 
-    def rows_of(self, blocks: BlockIds, num_tokens: int) -> BlockIds:
-        """The pages of a snapshot's first tokens, without its state."""
-        groups = zip(blocks, self.block_sizes, self.is_state, strict=True)
-        return tuple([] if state else ids[: -(-num_tokens // size)] for ids, size, state in groups)
-
     def pin(self, block_ids: Iterable[int]) -> None:
         self.pool.touch([self.pool.blocks[block_id] for block_id in block_ids])
 
@@ -107,29 +110,28 @@ class VllmBlockTables:
         self.pool.free_blocks(self.pool.blocks[block_id] for block_id in block_ids)
 
     def num_free_without(self, block_ids: Iterable[int]) -> int:
-        """The free blocks that would be left if these were pinned."""
         return self.free.num_free_blocks - sum(map(self.free.parked.__contains__, block_ids))
 
-    def copy_states(self, blocks: BlockIds, output: SchedulerOutput) -> list[KVCacheBlock]:
-        """Point `blocks` at copies of their states, made before the step runs.
-
-        Returns the blocks to keep pinned until it has: none if memory is short.
-        """
+    def copy_states(self, blocks: BlockIds) -> bool:
         states = [ids for ids, is_state in zip(blocks, self.is_state, strict=True) if is_state]
         if self.free.num_free_blocks < len(states):
-            return []
-        pinned = []
+            return False
         for ids in states:
             self.pin(ids)
             (target,) = self.pool.get_new_blocks(1)
-            copy = KVCacheBlockCopy(src_block_id=ids[0], dst_block_id=target.block_id)
-            output.kv_cache_block_copies = [*(output.kv_cache_block_copies or ()), copy]
-            pinned += [self.pool.blocks[ids[0]], target]
+            self._copies.append((self.pool.blocks[ids[0]], target))
             ids[0] = target.block_id
-        return pinned
+        return True
+
+    def add_copies_to(self, output: SchedulerOutput) -> list[KVCacheBlock]:
+        """Have this step make the copies. Returns the blocks to keep pinned until it has run."""
+        pairs, self._copies = self._copies, []
+        for source, target in pairs:
+            copy = KVCacheBlockCopy(src_block_id=source.block_id, dst_block_id=target.block_id)
+            output.kv_cache_block_copies = [*(output.kv_cache_block_copies or ()), copy]
+        return [block for pair in pairs for block in pair]
 
     def of_request(self, request_id: str, num_tokens: int) -> BlockIds:
-        """Where a request's first tokens are. Its state fits only if it stands just there."""
         tables = self._manager.coordinator.get_blocks(request_id)
         blocks = []
         for table, size, is_state in zip(tables, self.block_sizes, self.is_state, strict=True):

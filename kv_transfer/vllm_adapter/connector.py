@@ -1,7 +1,5 @@
-"""The vLLM connector. On the scheduler's side it only forwards to imports, exports and the pool."""
+"""The vLLM connector, and the messages that vLLM carries for it."""
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +19,7 @@ from vllm.v1.request import Request
 from cluster_api.config import Config
 from kv_transfer.layout import Layout, fingerprint
 from kv_transfer.messages import RankJobs, RankResults
-from kv_transfer.pool.directory import follow_pool
-from kv_transfer.pool.parts import names_for
-from kv_transfer.scheduler.cache import Snapshot
-from kv_transfer.scheduler.offers import OfferTracker
-from kv_transfer.scheduler.pool_jobs import PoolJobScheduler
-from kv_transfer.scheduler.pulls import PullTracker
+from kv_transfer.scheduler.manager import SnapshotManager
 from kv_transfer.vllm_adapter.regions import cache_memory
 from kv_transfer.vllm_adapter.traits import engine_traits
 from kv_transfer.worker.connector_worker import SnapshotConnectorWorker
@@ -34,7 +27,7 @@ from kv_transfer.worker.connector_worker import SnapshotConnectorWorker
 
 @dataclass
 class SnapshotConnectorMetadata(KVConnectorMetadata):
-    orders: RankJobs
+    jobs: RankJobs
 
 
 @dataclass
@@ -58,11 +51,15 @@ def baton_config(vllm_config: VllmConfig) -> Config:
 
 
 class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
-    handshake: SnapshotHandshakeMetadata
-    imports: PullTracker
-    exports: OfferTracker
-    pool: PoolJobScheduler
-    can_pin: Callable[[Snapshot], bool]
+    """Forwards vLLM's calls, and decides nothing.
+
+    vLLM makes one beside the scheduler, which forwards to the `SnapshotManager` on the engine's
+    thread, and one on each rank, which forwards to its `worker` on the model's thread. vLLM fixes
+    the constructor's arguments, so each gets its target in a start-up hook.
+    """
+
+    worker: SnapshotConnectorWorker
+    _snapshots: SnapshotManager
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
@@ -83,15 +80,15 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
         config = baton_config(self._vllm_config)
         memory = cache_memory(self._vllm_config, self._kv_cache_config, self._tensors)
         traits = engine_traits(self._vllm_config, config.worker.weights_id) | memory.layout.traits()
-        self.handshake = SnapshotHandshakeMetadata(memory.layout, traits)
-        self._rank = SnapshotConnectorWorker(config, memory, fingerprint(traits))
+        self._handshake = SnapshotHandshakeMetadata(memory.layout, traits)
+        self.worker = SnapshotConnectorWorker(config, memory, fingerprint(traits))
 
     def get_handshake_metadata(self) -> SnapshotHandshakeMetadata:
-        return self.handshake
+        return self._handshake
 
     def bind_connector_metadata(self, connector_metadata: SnapshotConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._rank.start_pulls(connector_metadata.orders)
+        self.worker.start_pulls(connector_metadata.jobs)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Pulls have started already: vLLM calls this only after the forward pass."""
@@ -103,27 +100,23 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
         """Peers read from the cache itself."""
 
     def wait_for_save(self) -> None:
-        self._rank.seal(self._get_connector_metadata().orders)
+        self.worker.seal(self._get_connector_metadata().jobs)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        reports = self._rank.take_finished_pulls()
+        reports = self.worker.take_finished_pulls()
         return KVConnectorTransferResults(
             finished_recving={report.attempt_id for report in reports},
             failed_recving={report.attempt_id for report in reports if report.error},
         )
 
     def build_connector_worker_meta(self) -> SnapshotConnectorWorkerMetadata | None:
-        answers = self._rank.take_answers()
-        return SnapshotConnectorWorkerMetadata([answers]) if answers else None
+        results = self.worker.take_rank_results()
+        return SnapshotConnectorWorkerMetadata([results]) if results else None
 
     # Beside the scheduler.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, SnapshotHandshakeMetadata]) -> None:
-        self.handshake = metadata[0]
-        self.exports.fingerprint = fingerprint(self.handshake.traits)
-        if (config := baton_config(self._vllm_config).pool).is_used:
-            names = names_for(self.handshake.layout, self.exports.fingerprint)
-            follow_pool(config, names, self.pool.directory.listings)
+    def bind_snapshot_manager(self, snapshots: SnapshotManager) -> None:
+        self._snapshots = snapshots
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -131,35 +124,29 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
         return False
 
     def may_load_async(self, request: Request) -> bool:
-        return self.imports.is_expected(request.request_id)
+        return self._snapshots.pulls.is_expected(request.request_id)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int, bool]:
-        num_tokens = self.imports.num_planned_tokens(request.request_id)
+        num_tokens = self._snapshots.pulls.num_planned_tokens(request.request_id)
         return (num_tokens - num_computed_tokens, True) if num_tokens else (0, False)
 
     def update_state_after_alloc(
         self, request: Request, blocks: Any, num_external_tokens: int
     ) -> None:
         if num_external_tokens:
-            self.imports.start(request.request_id)
+            self._snapshots.pulls.start(request.request_id)
 
     def build_connector_meta(self, scheduler_output: Any) -> SnapshotConnectorMetadata:
-        pool_jobs = self.pool.take_jobs(time.monotonic(), self.can_pin)
-        return SnapshotConnectorMetadata(
-            RankJobs(self.exports.take_seals(), *self.imports.take_orders(), pool_jobs)
-        )
+        return SnapshotConnectorMetadata(self._snapshots.take_rank_jobs())
 
     def update_connector_output(self, connector_output: Any) -> None:
-        answers = connector_output.kv_connector_worker_meta
-        of_ranks = answers.of_ranks if answers else []
-        self.exports.on_answers(of_ranks)
-        self.imports.on_answers(of_ranks)
-        self.pool.on_answers(of_ranks, time.monotonic())
+        results = connector_output.kv_connector_worker_meta
+        self._snapshots.on_rank_results(results.of_ranks if results else [])
 
     def has_pending_push_work(self) -> bool:
-        return self.exports.is_sealing or self.pool.has_work(time.monotonic())
+        return self._snapshots.has_rank_work
 
     def request_finished_all_groups(self, request: Request, block_ids: Any) -> tuple[bool, None]:
         return False, None

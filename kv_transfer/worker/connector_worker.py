@@ -1,5 +1,6 @@
 """The part of kv_transfer that runs beside the model, once for each rank."""
 
+import logging
 import queue
 import threading
 from collections.abc import Callable
@@ -16,15 +17,19 @@ from kv_transfer.worker.pull import PeerPull
 from kv_transfer.worker.read_pool import StagedReadPool
 from kv_transfer.worker.reads import min_window_bytes
 
+logger = logging.getLogger(__name__)
+
 
 class SnapshotConnectorWorker:
-    """Call its methods from the model's thread, in the order of a step."""
+    """Owns one rank's Mooncake server, read pool, pool client and running pulls.
 
-    on_progress: Callable[[], None] = staticmethod(lambda: None)
-    """Called when a transfer ends. A host in the same process sets it to wake its engine."""
+    The model's thread calls it, in the order of a step. Each pull runs on a thread of its own, and
+    gives exactly one report however it ends: the scheduler keeps its blocks until then.
+    """
 
     def __init__(self, config: Config, memory: CacheMemory, fingerprint: str) -> None:
         self._memory, self._fingerprint = memory, fingerprint
+        self._progress_listeners: list[Callable[[], None]] = []
         self._server = MooncakeTransport(config.transfer, config.reachable_host)
         for address, num_bytes in memory.allocations().items():
             self._server.register(address, num_bytes)
@@ -34,9 +39,7 @@ class SnapshotConnectorWorker:
         )
         self._pool: PoolWorker | None = None
         if config.pool.is_used:
-            self._pool = PoolWorker(
-                config, memory, fingerprint, lambda: SnapshotConnectorWorker.on_progress()
-            )
+            self._pool = PoolWorker(config, memory, fingerprint, self._on_progress)
         # One for all pulls: torch keeps freed memory apart for each stream.
         self._stream = torch.cuda.Stream(memory.device, priority=-1) if self._on_gpu else None
         if self._on_gpu:
@@ -44,12 +47,16 @@ class SnapshotConnectorWorker:
             memory.copy_rows(placeholder, placeholder, range(1))  # compiles the kernel
         self._pulls: dict[str, PeerPull | PoolPull] = {}
         self._finished: queue.SimpleQueue[PullReport] = queue.SimpleQueue()
-        self._answers = RankResults()
+        self._results = RankResults()
         self._reported_quarantine = 0
 
-    def start_pulls(self, orders: RankJobs) -> None:
+    def add_progress_listener(self, listener: Callable[[], None]) -> None:
+        """`listener` is called from a transfer's thread when the transfer ends."""
+        self._progress_listeners.append(listener)
+
+    def start_pulls(self, jobs: RankJobs) -> None:
         """Before the step's forward pass, so that bytes move while it runs."""
-        for job in orders.pulls:
+        for job in jobs.pulls:
             pull = (
                 PoolPull(job, self._pool)
                 if self._pool and job.chain
@@ -58,50 +65,63 @@ class SnapshotConnectorWorker:
             self._pulls[job.attempt_id] = pull
             # The held rows may come from a step that the GPU has not finished.
             queued = torch.cuda.current_stream().record_event() if self._on_gpu else None
-            threading.Thread(target=self._run, args=(pull, queued), daemon=True).start()
-        for offer in orders.offers:
+            threading.Thread(
+                target=self._run, args=(job.attempt_id, pull, queued), daemon=True
+            ).start()
+        for offer in jobs.offers:
             if running := self._pulls.get(offer.lease_id):
                 running.add_offer(offer)
 
-    def seal(self, orders: RankJobs) -> None:
+    def seal(self, jobs: RankJobs) -> None:
         """After the forward pass, whose rows and state the offers may name."""
-        for offer in orders.seals:
+        for offer in jobs.seals:
             shard = self._memory.seal(
                 self._server.endpoint,
                 [group.block_ids for group in offer.groups],
                 range(offer.first_row, offer.end_row),
                 offer.key if offer.end_row == offer.num_tokens else None,
             )
-            self._answers.shards.append((offer.lease_id, offer.first_row, self._memory.rank, shard))
+            self._results.shards.append((offer.lease_id, offer.first_row, self._memory.rank, shard))
         if self._pool:
-            self._pool.submit(orders.pool)
+            self._pool.submit(jobs.pool)
 
     def take_finished_pulls(self) -> list[PullReport]:
         reports = [self._finished.get() for _ in range(self._finished.qsize())]
         for report in reports:
             del self._pulls[report.attempt_id]
-        self._answers.pulls += reports
+        self._results.pulls += reports
         return reports
 
-    def take_answers(self) -> RankResults | None:
-        answers, quarantined = self._answers, self._lanes.quarantined_bytes
-        answers.pool = self._pool.take_reports() if self._pool else []
-        has_news = answers.shards or answers.pulls or answers.pool
+    def take_rank_results(self) -> RankResults | None:
+        results, quarantined = self._results, self._lanes.quarantined_bytes
+        results.pool = self._pool.take_reports() if self._pool else []
+        has_news = results.shards or results.pulls or results.pool
         if not (has_news or quarantined or self._reported_quarantine):
             return None
-        answers.quarantined_bytes = self._reported_quarantine = quarantined
-        self._answers = RankResults()
-        return answers
+        results.quarantined_bytes = self._reported_quarantine = quarantined
+        self._results = RankResults()
+        return results
 
     @property
     def _on_gpu(self) -> bool:
         return self._memory.device.type == "cuda"
 
-    def _run(self, pull: PeerPull | PoolPull, queued: "torch.cuda.Event | None") -> None:
-        if queued is not None and self._stream is not None:
-            torch.cuda.set_device(self._memory.device)
-            torch.cuda.set_stream(self._stream)
-            queued.synchronize()
-        with torch.inference_mode():
-            self._finished.put(pull.run())
-        SnapshotConnectorWorker.on_progress()
+    def _run(
+        self, attempt_id: str, pull: PeerPull | PoolPull, queued: "torch.cuda.Event | None"
+    ) -> None:
+        try:
+            if queued is not None and self._stream is not None:
+                torch.cuda.set_device(self._memory.device)
+                torch.cuda.set_stream(self._stream)
+                queued.synchronize()
+            with torch.inference_mode():
+                report = pull.run()
+        except Exception as error:
+            logger.exception("pull %s failed", attempt_id)
+            report = PullReport(attempt_id, repr(error), 0, 0.0)
+        self._finished.put(report)
+        self._on_progress()
+
+    def _on_progress(self) -> None:
+        for listener in self._progress_listeners:
+            listener()

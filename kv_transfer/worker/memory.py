@@ -28,6 +28,11 @@ class _Geometry(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheMemory:
+    """Views of the tensors that vLLM owns. It keeps no state, so any thread may call it.
+
+    It works on the calling thread's stream. The caller must keep the blocks from being reused.
+    """
+
     layout: Layout
     rank: int
     num_ranks: int

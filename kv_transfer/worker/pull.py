@@ -21,6 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 class PeerPull:
+    """Owns one job's destination blocks while `run` runs, on the pull's own thread.
+
+    Bytes reach those blocks only after their checksums have passed, and never after `run` returns.
+    """
+
     def __init__(
         self,
         job: PullJob,

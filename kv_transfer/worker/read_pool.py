@@ -35,11 +35,18 @@ class _Task:
 @dataclass(eq=False)
 class _Lane:
     reading: _Task | None = None
+    is_ready: bool = False
     is_stuck: bool = False
     quarantine: list[Tensor] = field(default_factory=list)
 
 
 class StagedReadPool:
+    """Owns the lanes: each is a thread with a transport and a staging buffer.
+
+    Any thread may submit. Every read's future ends, and a buffer that a failed read may still
+    write to is never used again.
+    """
+
     def __init__(
         self, config: TransferConfig, host: str, device: torch.device, window_bytes: int
     ) -> None:
@@ -84,13 +91,13 @@ class StagedReadPool:
                         task.done.set_exception(TransferError(f"{task.read.endpoint} timed out"))
                 self._replenish()
                 if all(lane.is_stuck for lane in self._lanes):
-                    self._refuse_waiting()
+                    self._refuse_waiting("every lane is waiting on a frozen peer")
 
-    def _refuse_waiting(self) -> None:
+    def _refuse_waiting(self, reason: str) -> None:
         with contextlib.suppress(queue.Empty):
             while task := self._tasks.get_nowait():
                 if task.done.set_running_or_notify_cancel():
-                    task.done.set_exception(TransferError("every lane is waiting on a frozen peer"))
+                    task.done.set_exception(TransferError(reason))
 
     def _run(self, lane: _Lane) -> None:
         try:
@@ -103,10 +110,14 @@ class StagedReadPool:
         finally:
             with self._lock:
                 self._lanes.remove(lane)
+                can_read = any(each.is_ready and not each.is_stuck for each in self._lanes)
+                if not (lane.is_ready or can_read):
+                    self._refuse_waiting("no lane could start")
 
     def _serve(self, lane: _Lane, transport: MooncakeTransport) -> None:
         """Returns when this lane's transport should be renewed."""
         staging = self._allocate(transport)
+        lane.is_ready = True
         while not transport.holds_dead_memory():
             try:
                 task = self._tasks.get(timeout=_IDLE_SECONDS)
@@ -120,6 +131,8 @@ class StagedReadPool:
                 transport.read(task.read.endpoint, staging.data_ptr(), task.read.pieces)
             except TransferError as error:
                 failure = str(error)
+            except Exception as error:
+                failure = repr(error)
             with self._lock:
                 lane.reading = None
                 if lane.is_stuck or failure:

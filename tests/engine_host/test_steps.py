@@ -15,26 +15,17 @@ from engine_host import steps
     ],
 )
 def test_a_step_is_charged_its_own_time_though_steps_overlap(device, times, expected, monkeypatch):
-    output = Fields(num_scheduled_tokens={"r": 100}, scheduled_spec_decode_tokens={})
-    clock, seconds = Fields(), []
-    scheduler = Fields(
-        schedule=lambda: output,
-        get_grammar_bitmask=lambda: None,
-        update_from_output=lambda *_: None,
-        turns={"r": Fields(is_probe=False)},
-        requests={"r": Fields(num_computed_tokens=100, num_prompt_tokens=200, num_tokens=200)},
-        vllm_config=Fields(
-            parallel_config=Fields(distributed_executor_backend="uni"),
-            device_config=Fields(device_type=device),
-        ),
-    )
+    tokens, clock, seconds = {"r": 100}, Fields(), []
+    request = Fields(num_computed_tokens=100, num_prompt_tokens=200, num_tokens=200)
+    snapshots = Fields(states={"r": Fields(is_probe=False)}, get_request=lambda _: request)
     monkeypatch.setattr(steps, "time", clock)
-    meter = steps.StepMeter(scheduler)
+    meter = steps.StepMeter(snapshots, is_synchronous=device == "cpu")
     clock.perf_counter = iter(times).__next__
     for _ in range(2):
-        scheduler.schedule()
-        scheduler.get_grammar_bitmask()
+        meter.before_schedule()
+        meter.on_scheduled(tokens, {})
+        meter.on_launched()
     for _ in range(2):
-        scheduler.update_from_output(output, None)
+        meter.on_step_ended(tokens)
         seconds.append(meter.take().seconds)
     assert seconds == expected

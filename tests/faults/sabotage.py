@@ -103,9 +103,9 @@ def run(original, pull):
 
 @wrap(EngineAttempts, "submit")
 def submit(original, attempts, session, prepared):
-    if order() == "die at a request" and not prepared.turn.is_probe:
+    if order() == "die at a request" and not prepared.state.is_probe:
         os._exit(1)
-    pull = prepared.turn.pull
+    pull = prepared.state.pull
     if order().endswith("wait at the pool") and pull and pull.source == Reuse.POOL:
         ORDERS.write_text("waiting")
         while order() == "waiting":
@@ -128,6 +128,6 @@ def close(original, engine):
 @wrap(EngineHost, "_advance")
 def advance(original, host):
     if order() == "evict":
-        host._evict_parked()
+        host._snapshots.evict_all()
         ORDERS.unlink(missing_ok=True)
     return original(host)

@@ -61,20 +61,20 @@ class EngineRig:
         from cluster_api.config import load_config
         from decode_worker.policy import StreamFirstPolicy
         from decode_worker.profile import DECODE
-        from engine_host.vllm_adapter.engine import VllmEngine, build_vllm_config
+        from decode_worker.roles import load_roles
+        from engine_host.vllm_adapter.config import build_vllm_config
+        from engine_host.vllm_adapter.engine import VllmEngine
         from engine_host.vllm_adapter.requests import RequestBuilder
 
         self.config = load_config(None, settings, {})
         flags = [*find_model("k3-mini").engine_flags(), *flags]
         policy = StreamFirstPolicy(self.config.decode)
-        self.engine = VllmEngine(build_vllm_config(self.config, DECODE, flags), policy)
-        self.builder, self.scheduler = (
-            RequestBuilder(self.config, self.engine),
-            self.engine.scheduler,
-        )
-        self.memory = get_kv_transfer_group()._rank._memory
-        self.scheduler.pool.writer = "rig"
-        self.results, self.turns, self.held = {}, {}, []
+        self.engine = VllmEngine(build_vllm_config(self.config, DECODE, flags), policy, "rig")
+        self.builder = RequestBuilder(self.config, self.engine, load_roles(self.engine))
+        self.scheduler, self.snapshots = self.engine.core.scheduler, self.engine.snapshots
+        self.worker = get_kv_transfer_group().worker
+        self.memory = self.worker._memory
+        self.results, self.states, self.held = {}, {}, []
 
     def call(self, function, *arguments):
         """For what only one test needs. `function` must be importable."""
@@ -94,13 +94,18 @@ class EngineRig:
 
     def start(self, submit):
         prepared = self.builder.prepare(submit)
-        self.results[submit.attempt_id], self.turns[submit.attempt_id] = RigResult(), prepared.turn
-        self.scheduler.add_turn(prepared.request, prepared.turn)
-        self.engine.core.add_request(prepared.request)
+        self.results[submit.attempt_id], self.states[submit.attempt_id] = (
+            RigResult(),
+            prepared.state,
+        )
+        self.engine.add_request(prepared.request, prepared.state)
 
     def finish(self, submit):
-        self.step_until(lambda: submit.attempt_id not in self.scheduler.turns)
-        result, reuse = self.results.pop(submit.attempt_id), self.turns.pop(submit.attempt_id).reuse
+        self.step_until(lambda: submit.attempt_id not in self.snapshots.states)
+        result, reuse = (
+            self.results.pop(submit.attempt_id),
+            self.states.pop(submit.attempt_id).reuse,
+        )
         result.cached, result.miss = reuse.num_cached_tokens, reuse.miss_reason
         result.source, result.moved_bytes = pb.Reuse.Source.Name(reuse.source), reuse.moved_bytes
         return result
@@ -109,17 +114,15 @@ class EngineRig:
         self.start(submit)
         for _ in range(num_steps):
             self.step()
-        self.engine.core.abort_requests([submit.attempt_id])
+        self.engine.abort(submit.attempt_id)
         result = self.finish(submit)
         self.settle()
         return result
 
     def step(self):
-        from engine_host.vllm_adapter.outputs import to_output
-
-        self.scheduler.pool.directory.take_changes()
-        outputs, did_compute = self.engine.step() if self.engine.has_work else ([], False)
-        for output in map(to_output, outputs):
+        self.snapshots.pool.directory.take_changes()
+        outputs, did_compute, _ = self.engine.step() if self.engine.has_work else ([], False, [])
+        for output in outputs:
             if result := self.results.get(output.request_id):
                 result.tokens += output.token_ids
                 result.logprobs += [step.values[0] for step in output.logprobs]
@@ -141,20 +144,19 @@ class EngineRig:
     def reset(self):
         """Back to an empty cache, with no pool writes and no replays."""
         self.scheduler.tables.pool.free_blocks(self.held)
-        self.held, self.scheduler.is_speculating, self.scheduler.pool.is_used = [], False, False
+        self.held, self.snapshots.is_speculating, self.snapshots.pool.is_used = [], False, False
         self.evict_all()
         self.settle()
 
     def evict_all(self):
-        for snapshot in list(self.scheduler.cache):
-            self.scheduler.cache.evict(snapshot)
+        self.snapshots.evict_all()
 
     def shrink_to(self, num_blocks):
         pool = self.scheduler.tables.pool
         self.held += pool.get_new_blocks(pool.get_num_free_blocks() - num_blocks)
 
     def parked(self):
-        return sorted((each.num_tokens, each.reason.value) for each in self.scheduler.cache)
+        return sorted((each.num_tokens, each.reason.value) for each in self.snapshots.cache)
 
     def metric(self, name, **labels):
         from prometheus_client import REGISTRY
@@ -163,7 +165,7 @@ class EngineRig:
 
     def pretend_to_speculate(self):
         """vLLM's CPU runner cannot, but the scheduler then trusts no state at an answer's end."""
-        self.scheduler.is_speculating = True
+        self.snapshots.is_speculating = True
 
     def first_chunk(self, submit, num_offered_tokens):
         self.start(submit)
@@ -180,7 +182,7 @@ class EngineRig:
 
     def handoff(self, prompt, fault=None, is_guarded=True):
         """Prefill, offer, forget, pull, answer. An unguarded fault strikes before the seal."""
-        salt, cache = secrets.token_hex(8), self.scheduler.cache
+        salt, cache = secrets.token_hex(8), self.snapshots.cache
         self.run(ask(prompt[:-1], salt, max_tokens=1), ask(prompt[:-21:-1], salt, max_tokens=1))
         snapshot = cache.get(key_of(prompt[:-1], salt))
         other = cache.get(key_of(prompt[:-21:-1], salt))
@@ -188,8 +190,8 @@ class EngineRig:
         decode.pull.num_tokens, decode.pull.source = len(prompt) - 1, pb.Reuse.PEER
         if not is_guarded:
             self._strike(fault, snapshot.blocks, other.blocks)
-        self.scheduler.export(decode.attempt_id, snapshot.key)
-        (offer,) = self.step_until(self.scheduler.exports.take_offers)
+        self.snapshots.offer_parked(decode.attempt_id, snapshot.key)
+        (offer,) = self.step_until(self.snapshots.take_offers)
         if is_guarded:
             self._strike(fault, snapshot.blocks, other.blocks)
         if fault == "dropped":
@@ -200,23 +202,21 @@ class EngineRig:
             for view in self.memory.views:
                 view[free] = 255
         self.start(decode)
-        self.scheduler.imports.add_offer(offer)
+        self.snapshots.add_peer_offer(offer)
         result = self.finish(decode)
-        self.scheduler.end_lease(decode.attempt_id)
+        self.snapshots.end_lease(decode.attempt_id)
         self.settle()
         return result
 
     def handoff_with_late_answers(self, prompt):
         """With a drafter, vLLM collects a rank's answers before the step's seal, not after."""
-        from vllm.distributed.kv_transfer import get_kv_transfer_group
-
-        rank = get_kv_transfer_group()._rank
-        take, late = rank.take_answers, [None]
-        rank.take_answers = lambda: late.append(take()) or late.pop(0)
+        rank = self.worker
+        take, late = rank.take_rank_results, [None]
+        rank.take_rank_results = lambda: late.append(take()) or late.pop(0)
         try:
             return self.handoff(prompt)
         finally:
-            del rank.take_answers
+            del rank.take_rank_results
 
     def _strike(self, fault, blocks, other_blocks):
         memory = self.memory
@@ -232,28 +232,23 @@ class EngineRig:
     # The pool.
 
     def use_pool(self):
-        self.scheduler.pool.is_used = True
-        client = self._rank_pool().client
-        self.step_until(lambda: self.scheduler.pool.directory.is_up and client.is_connected)
+        self.snapshots.pool.is_used = True
+        client = self.worker._pool.client
+        self.step_until(lambda: self.snapshots.pool.directory.is_up and client.is_connected)
 
     def move_to_pool(self):
         """Write everything, then forget it here."""
-        self.scheduler.pool.flush()
-        self.step_until(lambda: not self.scheduler.pool.is_busy)
+        self.snapshots.pool.flush()
+        self.step_until(lambda: not self.snapshots.pool.is_busy)
         self.evict_all()
 
     def pooled(self):
         self.step()
-        return set(self.scheduler.pool.directory.entries)
+        return set(self.snapshots.pool.directory.entries)
 
     def order_pool(self, method, *arguments):
-        getattr(self.scheduler.pool, method)(*arguments)
-        self.step_until(lambda: not self.scheduler.pool.is_busy)
-
-    def _rank_pool(self):
-        from vllm.distributed.kv_transfer import get_kv_transfer_group
-
-        return get_kv_transfer_group()._rank._pool
+        getattr(self.snapshots.pool, method)(*arguments)
+        self.step_until(lambda: not self.snapshots.pool.is_busy)
 
 
 def _create(*arguments):

@@ -53,3 +53,23 @@ def test_a_seal_that_is_answered_a_step_late_does_not_stop_the_engine(rig, case)
     result = rig.handoff_with_late_answers(prompt)
     assert result.source == "PEER"
     assert_same(result, cold)
+
+
+def handoff_with_a_fault_in(rig, prompt, place):
+    from kv_transfer.mooncake.transport import MooncakeTransport
+    from kv_transfer.worker.pull import PeerPull
+
+    def fail(*arguments):
+        raise RuntimeError("a fault that nothing expects")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr({"run": PeerPull, "read": MooncakeTransport}[place], place, fail)
+        return rig.handoff(prompt)
+
+
+@pytest.mark.parametrize("place", ["run", "read"])
+def test_an_exception_in_a_pulls_thread_or_its_lane_fails_the_pull(rig, case, place):
+    prompt, cold = case
+    result = rig.call(handoff_with_a_fault_in, prompt, place)
+    assert (result.cached, result.miss) == (0, "pull_failed")
+    assert_same(result, cold)

@@ -21,7 +21,7 @@ def run_watched(rig, submits, rungs=()):
     try:
         for submit in submits:
             rig.start(submit)
-            rig.turns[submit.attempt_id].rungs = list(rungs)
+            rig.states[submit.attempt_id].rungs = list(rungs)
         requests = list(rig.scheduler.requests.values())
         results = [rig.finish(submit) for submit in submits]
     finally:

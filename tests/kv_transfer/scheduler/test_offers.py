@@ -14,12 +14,12 @@ def tables():
 
 @pytest.fixture
 def exports(tables):
-    return OfferTracker(Leases(30, tables.pin, tables.unpin), tables.block_sizes, num_ranks=2)
+    return OfferTracker(Leases(30, tables.pin, tables.unpin), tables.block_sizes, 2, "fingerprint")
 
 
 def seal(exports, lease_id, first_row, *ranks):
     shards = [(lease_id, first_row, rank, Shard(endpoint=str(rank))) for rank in ranks]
-    exports.on_answers([RankResults(shards=[shard]) for shard in shards])
+    exports.on_rank_results([RankResults(shards=[shard]) for shard in shards])
 
 
 def test_a_block_stays_pinned_until_its_last_lease_ends(tables):

@@ -17,7 +17,7 @@ KEYS = PrefixKeys(pack_tokens(range(1000)))
 def case():
     cache, tables = SnapshotCache(lambda _: None, 100), Tables()
     pool = PoolJobScheduler(
-        PoolConfig(address="127.0.0.1:1", idle_seconds=2), cache, tables, num_ranks=2
+        PoolConfig(address="127.0.0.1:1", idle_seconds=2), cache, tables, num_ranks=2, writer=""
     )
     pool.directory.is_up = True
 
@@ -27,7 +27,7 @@ def case():
         return snapshot
 
     def answer(job, *errors, now=10):
-        pool.on_answers([RankResults(pool=[PoolReport(job.id, e, 1)]) for e in errors], now)
+        pool.on_rank_results([RankResults(pool=[PoolReport(job.id, e, 1)]) for e in errors], now)
 
     def take(now=10):
         return pool.take_jobs(now, lambda _: True)

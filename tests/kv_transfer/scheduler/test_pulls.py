@@ -29,12 +29,12 @@ def expecting(source=Reuse.PEER):
 def run(case):
     case.imports.plan("a", Match(HELD, HELD, 200), can_pull=True)
     case.imports.start("a")
-    (job,), _ = case.imports.take_orders()
+    (job,), _ = case.imports.take_jobs()
     return job
 
 
 def answer(imports, error=""):
-    imports.on_answers([RankResults(pulls=[PullReport("a", error, 10, 0.1)])])
+    imports.on_rank_results([RankResults(pulls=[PullReport("a", error, 10, 0.1)])])
 
 
 def test_whole_pages_are_shared_the_held_rest_is_copied_and_only_the_remainder_is_pulled():
@@ -53,17 +53,17 @@ def test_a_pull_that_adds_nothing_ends_at_once(length, can_pull):
 def test_a_plan_that_finds_no_memory_keeps_no_pin():
     case = expecting()
     case.imports.plan("a", Match(HELD, HELD, 200), can_pull=True)
-    assert case.imports.take_orders() == ([], [])
+    assert case.imports.take_jobs() == ([], [])
     assert not case.tables.pinned()
 
 
 def test_an_early_offer_waits_for_its_pull_to_start():
     case, offer = expecting(), Offer(lease_id="a", num_tokens=300)
     case.imports.add_offer(offer)
-    assert case.imports.take_orders() == ([], [])
+    assert case.imports.take_jobs() == ([], [])
     case.imports.plan("a", Match(), can_pull=True)
     case.imports.start("a")
-    assert case.imports.take_orders()[1] == [offer]
+    assert case.imports.take_jobs()[1] == [offer]
 
 
 def test_a_withdrawn_pull_keeps_its_pins_until_every_rank_has_stopped():

@@ -63,6 +63,23 @@ def test_reads_from_a_dead_peer_keep_the_quarantine_within_its_cap(lanes, start_
     assert values_in(lanes, healthy) == [2]
 
 
+@pytest.mark.engine
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_read_fails_while_no_lane_can_start_and_works_once_one_can(start_peer, monkeypatch):
+    import torch
+
+    from kv_transfer.worker import read_pool
+
+    peer = start_peer(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(read_pool, "MooncakeTransport", None)
+        lanes = read_pool.StagedReadPool(CONFIG, HOST, torch.device("cpu"), WINDOW)
+        with pytest.raises(TransferError, match="no lane could start"):
+            values_in(lanes, peer)
+    wait_for(lambda: all(lane.is_ready for lane in lanes._lanes) and lanes._lanes)
+    assert values_in(lanes, peer) == [1]
+
+
 @pytest.mark.parametrize("read_seconds", [0.0002, 0.008])
 def test_naps_settle_just_short_of_a_read(read_seconds):
     naps = ReadWaitEstimator()

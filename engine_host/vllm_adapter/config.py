@@ -1,0 +1,49 @@
+"""vLLM's configuration, from a role's defaults and the operator's flags."""
+
+import os
+from collections.abc import Sequence
+
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from cluster_api.config import Config
+from cluster_api.errors import UserError
+from engine_host.profile import RoleProfile
+from engine_host.vllm_adapter.ray_ranks import join_placement_group
+from kv_transfer.vllm_adapter.regions import refuse_inexact_parallelism
+
+_REQUIRED_FLAGS = ("--enable-prefix-caching", "--scheduling-policy=priority")
+
+
+def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]) -> VllmConfig:
+    os.environ.setdefault("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
+    defaults = profile.cpu_flags if current_platform.is_cpu() else profile.gpu_flags
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
+    parsed, unknown = parser.parse_known_args([*_REQUIRED_FLAGS, *defaults, *flags])
+    if unknown:
+        raise UserError(f"vLLM's engine does not take {' '.join(unknown)}")
+    args = EngineArgs.from_cli_args(parsed)
+    if args.kv_transfer_config or args.scheduler_cls or not args.enable_prefix_caching:
+        raise UserError(
+            "--kv-transfer-config, --scheduler-cls and --no-enable-prefix-caching "
+            "would replace parts of Baton"
+        )
+    if args.tensor_parallel_size == args.nnodes == 1 and args.data_parallel_size > 1:
+        # vLLM would give each data-parallel rank's model a second process.
+        args.distributed_executor_backend = args.distributed_executor_backend or "uni"
+    if config.worker.prompt_graphs and current_platform.is_cuda() and args.worker_cls == "auto":
+        args.worker_cls = "engine_host.vllm_adapter.prompt_graphs.runner.PromptGraphWorker"
+    args.kv_transfer_config = KVTransferConfig(
+        kv_connector="SnapshotConnector",
+        kv_connector_module_path="kv_transfer.vllm_adapter.connector",
+        kv_role="kv_both",  # only a consumer's frees wait for the step in flight
+        kv_load_failure_policy="recompute",
+        kv_connector_extra_config={"baton": config.for_ranks()},
+    )
+    vllm_config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    refuse_inexact_parallelism(vllm_config)
+    join_placement_group(config.ray, vllm_config)
+    return vllm_config

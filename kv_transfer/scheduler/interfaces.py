@@ -1,0 +1,90 @@
+"""What the snapshot manager needs from an engine, and what it tells its observers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kv_transfer.layout import Layout
+from kv_transfer.messages import BlockIds
+from kv_transfer.scheduler.request_state import RequestSnapshotState
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What is fixed about an engine's cache once its ranks have allocated it."""
+
+    layout: Layout
+    traits: dict[str, str]
+    """Two engines exchange snapshots only if these are equal."""
+    num_ranks: int
+    page_tokens: int
+    block_bytes: int
+    """Of one block on one rank."""
+    is_speculating: bool
+
+
+class EngineRequest(Protocol):
+    """The engine's own record of a request, which only the engine changes."""
+
+    request_id: str
+    num_prompt_tokens: int
+    num_computed_tokens: int
+    """A step in flight is counted."""
+    max_tokens: int
+    is_prefill_chunk: bool
+    num_nans_in_logits: int
+
+    @property
+    def num_tokens(self) -> int: ...
+    @property
+    def all_token_ids(self) -> Sequence[int]: ...
+    @property
+    def skip_reading_external_kv(self) -> bool:
+        """Whether every token must be computed here, as for prompt logprobs."""
+
+
+class BlockTables(Protocol):
+    """The engine's allocator. A parked block counts as free; a pinned one is never reused."""
+
+    block_sizes: list[int]
+    """For each cache group, as is `is_state`."""
+    is_state: list[bool]
+
+    @property
+    def num_blocks(self) -> int: ...
+    @property
+    def num_used_blocks(self) -> int:
+        """By requests and pins."""
+
+    @property
+    def num_parked_blocks(self) -> int:
+        """Held by snapshots alone."""
+
+    def pin(self, block_ids: Iterable[int]) -> None: ...
+    def unpin(self, block_ids: Iterable[int]) -> None: ...
+    def num_free_without(self, block_ids: Iterable[int]) -> int:
+        """The free blocks that would be left if these were pinned."""
+
+    def num_blocks_of(self, request_id: str) -> int: ...
+    def of_request(self, request_id: str, num_tokens: int) -> BlockIds:
+        """Where a request's first tokens are. Its state fits only if it stands just there."""
+
+    def copy_states(self, blocks: BlockIds) -> bool:
+        """Point `blocks` at copies of their states, made before the step runs, if there is room."""
+
+
+class SnapshotObserver:
+    """Hooks into a request's life. They run on the engine's thread, and may call the manager."""
+
+    def on_request_added(self, request: EngineRequest, state: RequestSnapshotState) -> None:
+        """Just before the manager and the engine take it."""
+
+    def on_leased_chunk(
+        self, request: EngineRequest, state: RequestSnapshotState, end: int
+    ) -> None:
+        """The next step computes a request that has an `export_lease_id` up to token `end`."""
+
+    def on_request_finished(
+        self, request: EngineRequest, state: RequestSnapshotState, is_answer_unparked: bool
+    ) -> None:
+        """`is_answer_unparked`: it gave a whole answer, but speculation left no exact state."""
