@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cluster_api.proto.snapshot_pb2 import Offer, Shard
+from cluster_api.state_writes import StateWrite
 
 BlockIds = tuple[list[int], ...]
 """For each cache group: its pages from the first token on, or the one block with its state."""
@@ -77,6 +78,8 @@ class RankJobs:
     """From peers, for pulls that have started."""
     pool: list[PoolJob] = field(default_factory=list)
     """To be started once this step has run."""
+    state_writes: list[StateWrite] = field(default_factory=list)
+    """For the model to make within this step."""
 
 
 @dataclass

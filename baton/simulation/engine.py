@@ -12,7 +12,9 @@ from baton.simulation.hardware import Machine
 from baton.simulation.job import Job
 from baton.simulation.memory import SimulatedMemory
 from cluster_api.proto.worker_pb2 import Step
+from cluster_api.state_writes import ANY_STATES, FLASH_KDA_STATES, WriteAbility
 from engine_host.step_policy import PendingPrompt, StepInputs, StepPolicy
+from kv_transfer.scheduler.chunks import states_inside
 from kv_transfer.scheduler.retention import Reason
 
 # Steps that only decode are simulated in runs of at most this long, with one report for each.
@@ -103,7 +105,7 @@ class SimulatedEngine:
         return PendingPrompt(
             id=job.id,
             num_remaining_tokens=job.num_prompt_tokens - job.position,
-            max_chunk_tokens=job.num_chunk_tokens,
+            max_chunk_tokens=job.num_prompt_tokens - job.position,
             num_missing_blocks=0 if job.has_memory else self._memory.count_missing_bytes(*size),
             priority=job.priority,
             has_memory=job.has_memory,
@@ -130,17 +132,25 @@ class SimulatedEngine:
                 job.has_memory = True
                 self._listener.on_admit(job)
             if not job.is_pulling:
-                counts[name] = min(num_tokens, job.num_chunk_tokens)
+                counts[name] = job.clip_chunk(num_tokens, self._write_ability)
                 self._park_if_cut(job, counts[name])
         memory.trim()
         return counts
 
     def _park_if_cut(self, job: Job, num_tokens: int) -> None:
-        """Before a step moves its state on."""
+        """At the start of a chunk, and inside it."""
         snapshots = job.snapshots
         snapshots.settle_rungs(job.position, job.position + num_tokens)
+        chunk = range(job.position, job.position + num_tokens)
+        kept = states_inside(snapshots.cuts, chunk, self._write_ability)
         if reason := snapshots.cuts.pop(job.position, None):
-            self._memory.park(snapshots.keys, job.position, job.pages, reason)
+            kept[job.position] = reason
+        for position in sorted(filter(None, kept)):
+            self._memory.park(snapshots.keys, position, job.pages, kept[position])
+
+    @property
+    def _write_ability(self) -> WriteAbility:
+        return FLASH_KDA_STATES if self.machine.is_gpu else ANY_STATES
 
     def _do_what_is_due(self, is_idle: bool) -> None:
         while due := [action for count, action in self._later if is_idle or count <= 0]:

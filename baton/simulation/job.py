@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from cluster_api.state_writes import WriteAbility
+from kv_transfer.scheduler.chunks import chunk_end
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 
 
@@ -30,11 +32,9 @@ class Job:
     num_held_rows: int = 0
     """Of that pull: those that it had, and those that it has asked for since."""
 
-    @property
-    def num_chunk_tokens(self) -> int:
-        """To its end, or to the next state that is kept."""
-        ends = (cut for cut in self.snapshots.cuts if self.position < cut < self.num_prompt_tokens)
-        return min(ends, default=self.num_prompt_tokens) - self.position
+    def clip_chunk(self, num_tokens: int, ability: WriteAbility) -> int:
+        chunk = range(self.position, min(self.position + num_tokens, self.num_prompt_tokens))
+        return chunk_end(self.snapshots.cuts, chunk, self.num_prompt_tokens, ability) - chunk.start
 
     @property
     def num_unoffered_rows(self) -> int:

@@ -78,7 +78,9 @@ class SimulatedWorker:
         as_rungs, as_cuts = (ladder, 0) if self.machine.is_gpu else (0, ladder)
         snapshots = RequestSnapshotState(
             keys,
-            plan_cuts(length, request.checkpoints, self._retention.interval_tokens, as_cuts),
+            plan_cuts(
+                length, request.checkpoints, self._retention.interval_tokens, as_cuts, ladder
+            ),
             plan_rungs(length, as_rungs),
             submit.pull if submit.HasField("pull") else None,
             submit.export_lease_id,

@@ -11,6 +11,8 @@ from cluster_api.logprobs import NUM_ALTERNATIVES, Difference, TokenLogprobs, co
 NUM_ANSWER_TOKENS = 12
 STATE_PROMPT_TOKENS = 65
 _TOKEN_IDS = range(32, 127)
+# Without a handoff, a GPU keeps one state of a prompt, up to this far before its end.
+_NEAR_END_TOKENS = 144
 # A cut this early moves every later chunk edge, and leaves next to nothing to resume.
 _CONTROL_CUT = 3
 
@@ -85,15 +87,23 @@ class CaseRunner:
             """A fresh salt keeps a cold run cold."""
             return self._ask(tokens, route, salt or secrets.token_hex(8), fields | more)
 
-        cold, control = run(prompt, "local"), None
-        if self.measures_noise and case.length > _CONTROL_CUT + 1:
+        def run_locally(*cuts: int) -> CaseAnswer:
             salt = secrets.token_hex(8)
-            run(prompt[:_CONTROL_CUT], "local", salt, max_tokens=1)
-            control = run(prompt, "local", salt)
+            for cut in filter(None, cuts):
+                run(prompt[:cut], "local", salt, max_tokens=1)
+            return run(prompt, "local", salt)
+
+        # A handoff feeds the last token alone, which rounds differently from one whole pass.
+        last_cut = case.length - 1 if self.measures_noise else 0
+        cold, control = run_locally(last_cut), None
+        if self.measures_noise and case.length > _CONTROL_CUT + 1:
+            control = run_locally(_CONTROL_CUT, last_cut)
+        is_exact = self.can_split or not self.measures_noise
+        num_resumable = case.length - (1 if is_exact else _NEAR_END_TOKENS)
 
         def unless_resumed(answer: CaseAnswer) -> str:
             # Not the answer too: a router may compute that again rather than wait for a worker.
-            return "" if answer.num_cached_tokens >= case.length - 1 else "was computed again"
+            return "" if answer.num_cached_tokens >= num_resumable else "was computed again"
 
         salt, paths = secrets.token_hex(8), []
         first = run(prompt, "disaggregated", salt)

@@ -34,7 +34,7 @@ def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]
     if args.tensor_parallel_size == args.nnodes == 1 and args.data_parallel_size > 1:
         # vLLM would give each data-parallel rank's model a second process.
         args.distributed_executor_backend = args.distributed_executor_backend or "uni"
-    if config.worker.prompt_graphs and current_platform.is_cuda() and args.worker_cls == "auto":
+    if current_platform.is_cuda() and args.worker_cls == "auto":
         args.worker_cls = "engine_host.vllm_adapter.prompt_graphs.runner.PromptGraphWorker"
     args.kv_transfer_config = KVTransferConfig(
         kv_connector="SnapshotConnector",

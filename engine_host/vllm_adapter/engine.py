@@ -22,6 +22,7 @@ from vllm.v1.executor import Executor
 from vllm.v1.request import Request, RequestStatus
 
 from cluster_api.proto.worker_pb2 import Hello, Load
+from cluster_api.state_writes import WriteAbility
 from engine_host.engine import EngineObserver, StepResult
 from engine_host.step_policy import StepPolicy
 from engine_host.vllm_adapter.data_parallel import DataParallelGroup
@@ -55,8 +56,9 @@ class _SnapshotEngineCore(EngineCore):
         handshake = next(each[0, 0] for each in of_ranks if each and (0, 0) in each)
         scheduling = vllm_config.scheduler_config
         scheduler = AsyncPolicyScheduler if scheduling.async_scheduling else PolicyScheduler
+        ability = min(self.collective_rpc(_write_ability))
         scheduling.scheduler_cls = partial(
-            scheduler, handshake=handshake, **self._scheduler_options
+            scheduler, handshake=handshake, write_ability=ability, **self._scheduler_options
         )
         return cache_config
 
@@ -201,6 +203,11 @@ class VllmEngine:
         deadline = threading.Timer(_DEAD_RANK_SECONDS, os._exit, [1])
         deadline.daemon = True
         deadline.start()
+
+
+def _write_ability(rank: Any) -> WriteAbility:
+    """Runs in each rank. One of the operator's own worker class writes no state."""
+    return getattr(rank, "write_ability", WriteAbility())
 
 
 def _device_uuid(rank: Any) -> str:

@@ -35,7 +35,7 @@ class RequestBuilder:
         is_cpu = engine.is_cpu
         ladder = config.retention.ladder_min_tokens
         ladder = (256 if is_cpu else 8192) if ladder is None else ladder
-        # On a GPU, one more pass costs more than a rung in its exact place saves.
+        # A GPU's kernel writes one state in a pass, which a rung does not deserve.
         self._exact_ladder, self._loose_ladder = (ladder, 0) if is_cpu else (0, ladder)
         self._decoder = MsgpackDecoder(EngineCoreRequest)
 
@@ -69,9 +69,10 @@ class RequestBuilder:
 
         keys = PrefixKeys.of_request(given)
         interval = self._config.retention.interval_tokens
+        ladder = self._exact_ladder or self._loose_ladder
         state = RequestSnapshotState(
             keys,
-            cuts=plan_cuts(len(prompt), given.checkpoints, interval, self._exact_ladder),
+            cuts=plan_cuts(len(prompt), given.checkpoints, interval, self._exact_ladder, ladder),
             rungs=plan_rungs(len(prompt), self._loose_ladder),
             pull=submit.pull if submit.HasField("pull") else None,
             export_lease_id=submit.export_lease_id,

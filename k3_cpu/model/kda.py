@@ -1,5 +1,7 @@
 """Kimi Delta Attention over the recurrent and convolution state in vLLM's cache."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
@@ -15,7 +17,7 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
 from k3_cpu.model.delta_rule import delta_chunks, delta_step
 from k3_cpu.model.layers import Linear, RmsNorm, Weight, parameter
-from k3_cpu.runtime.batch import BatchBackend, Sequence, current_batch
+from k3_cpu.runtime.batch import STATE_WRITES, BatchBackend, Sequence, current_batch
 
 # Prefill's temporaries stay in the processor's cache at this length.
 _SPAN_TOKENS = 128
@@ -115,12 +117,17 @@ class DeltaAttention(nn.Module, MambaBase):
         self, sequence: Sequence, qkv: Tensor, log_decay: Tensor, beta: Tensor, mixed: Tensor
     ) -> None:
         recent, recurrent = (state[sequence.blocks[-1]] for state in self._states())
-        for start in range(sequence.tokens.start, sequence.tokens.stop, _SPAN_TOKENS):
-            span = slice(start, min(start + _SPAN_TOKENS, sequence.tokens.stop))
+        first, length = sequence.tokens.start, sequence.length - sequence.num_past
+        writes = STATE_WRITES.get({}).get(sequence.blocks[-1], {})
+        for start, stop in pairwise(sorted({*range(0, length, _SPAN_TOKENS), *writes, length})):
+            span = slice(first + start, first + stop)
             window = torch.cat([recent, qkv[span]])
             recent.copy_(window[-len(recent) :])
             q, k, v = self._convolve(window)
             mixed[span] = delta_chunks(recurrent, q, k, v, log_decay[span], beta[span])
+            if stop in writes:
+                for state in self.kv_cache:
+                    state[writes[stop]] = state[sequence.blocks[-1]]
 
     def _decode(
         self, steps: list[Sequence], qkv: Tensor, log_decay: Tensor, beta: Tensor, mixed: Tensor

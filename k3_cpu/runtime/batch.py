@@ -1,5 +1,6 @@
 """One step's sequences, as every layer on this platform sees them."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,9 @@ from vllm.v1.attention.backend import (
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
+
+STATE_WRITES: ContextVar[dict[int, dict[int, int]]] = ContextVar("state_writes")
+"""For this step: by a running state's block, the block that gets its copy after so many tokens."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,13 @@ from typing import Any
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from cluster_api.state_writes import ANY_STATES, state_writes_of
+from k3_cpu.runtime.batch import STATE_WRITES
+
 
 class TorchCpuWorker(CPUWorker):
+    write_ability = ANY_STATES
+
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # The ids of Ray's declared GPUs, which vLLM would take for NUMA nodes.
         vllm_config.parallel_config.assigned_physical_gpu_ids = None
@@ -20,3 +25,11 @@ class TorchCpuWorker(CPUWorker):
         # The sampler's compiled helpers would take 20 s and a C++ compiler at their first use.
         torch.compiler.set_stance("force_eager")
         super().init_device()
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        writes: dict[int, dict[int, int]] = {}
+        for write in state_writes_of(scheduler_output):
+            for source, target in zip(write.sources, write.targets, strict=True):
+                writes.setdefault(source, {})[write.offset] = target
+        STATE_WRITES.set(writes)
+        return super().execute_model(scheduler_output)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from cluster_api.state_writes import WriteAbility
 from kv_transfer.layout import Layout
 from kv_transfer.messages import BlockIds
 from kv_transfer.scheduler.request_state import RequestSnapshotState
@@ -21,6 +22,7 @@ class CacheSpec:
     block_bytes: int
     """Of one block on one rank."""
     is_speculating: bool
+    write_ability: WriteAbility = WriteAbility()  # noqa: RUF009
 
 
 class EngineRequest(Protocol):
@@ -71,6 +73,9 @@ class BlockTables(Protocol):
 
     def copy_states(self, blocks: BlockIds) -> bool:
         """Point `blocks` at copies of their states, made before the step runs, if there is room."""
+
+    def new_states(self) -> list[int] | None:
+        """A block for each group, or 0 for rows, pinned until the step has run. None if full."""
 
 
 class SnapshotObserver:

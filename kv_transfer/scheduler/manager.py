@@ -9,11 +9,13 @@ from cluster_api.keys import pack_tokens
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import Load, PullResult, SnapshotInfo
+from cluster_api.state_writes import StateWrite
 from kv_transfer.layout import fingerprint
 from kv_transfer.messages import BlockIds, RankJobs, RankResults
 from kv_transfer.pool.directory import follow_pool
 from kv_transfer.pool.parts import names_for
 from kv_transfer.scheduler.cache import Match, Snapshot, SnapshotCache
+from kv_transfer.scheduler.chunks import chunk_end, states_inside
 from kv_transfer.scheduler.interfaces import (
     BlockTables,
     CacheSpec,
@@ -89,6 +91,7 @@ class SnapshotManager:
         self.states: dict[str, RequestSnapshotState] = {}
         """By request id, in the order of arrival."""
         self._requests: dict[str, EngineRequest] = {}
+        self._state_writes: list[StateWrite] = []
         self._observers: list[SnapshotObserver] = []
         if config.pool.is_used:
             follow_pool(config.pool, names_for(spec.layout, name), self.pool.directory.listings)
@@ -142,17 +145,18 @@ class SnapshotManager:
         return CacheHit(snapshot.blocks, num_tokens, has_state=num_shared is None)
 
     def max_chunk_tokens(self, request: EngineRequest, start: int) -> int:
-        """A chunk ends at the next cut. Block edges do not matter: no state is kept at them."""
+        """Block edges do not matter: no state is kept at them."""
         num_tokens = self.clip_chunk(request.request_id, start, request.num_tokens - start)
         if self.states[request.request_id].is_replay and len(self.states) > 1:
             return min(num_tokens, self._retention.replay_step_tokens)
         return num_tokens
 
     def clip_chunk(self, request_id: str, start: int, num_tokens: int) -> int:
-        """Shorten a chunk so that it passes over no cut."""
-        cuts = self.states[request_id].cuts
-        inside = (cut - start for cut in cuts if start < cut < start + num_tokens)
-        return min(inside, default=num_tokens)
+        """Shorten a chunk that would pass over a cut at which the pass must stop."""
+        if not (cuts := self.states[request_id].cuts):
+            return num_tokens
+        chunk, length = range(start, start + num_tokens), self._requests[request_id].num_tokens
+        return chunk_end(cuts, chunk, length, self.spec.write_ability) - start
 
     def prepare_step(self, num_scheduled_tokens: Mapping[str, int]) -> None:
         """The step is decided, and `num_computed_tokens` still says where each request starts."""
@@ -166,11 +170,17 @@ class SnapshotManager:
                 state.settle_rungs(start, start + num_tokens)
             if state.has_started and not state.cuts and not state.export_lease_id:
                 continue
+            chunk = range(start, start + num_tokens)
+            inside = states_inside(state.cuts, chunk, self.spec.write_ability)
+            if reason := inside.pop(start, None):
+                state.cuts.setdefault(start, reason)
             if not state.has_started:
                 self._note_start(state, start)
-            if start in state.cuts:
+            if start and start in state.cuts:
                 self._keep_state(request_id, state, start)
-            state.cuts = {cut: why for cut, why in state.cuts.items() if cut > start}
+            for position, reason in inside.items():
+                self._write_state(request_id, chunk, position, reason)
+            state.cuts = {cut: why for cut, why in state.cuts.items() if cut >= chunk.stop}
             if state.export_lease_id:
                 for observer in self._observers:
                     observer.on_leased_chunk(request, state, start + num_tokens)
@@ -207,7 +217,9 @@ class SnapshotManager:
 
     def take_rank_jobs(self) -> RankJobs:
         pool_jobs = self.pool.take_jobs(time.monotonic(), self._can_pin)
-        return RankJobs(self.offers.take_seals(), *self.pulls.take_jobs(), pool_jobs)
+        jobs = RankJobs(self.offers.take_seals(), *self.pulls.take_jobs(), pool_jobs)
+        jobs.state_writes, self._state_writes = self._state_writes, []
+        return jobs
 
     def on_rank_results(self, of_ranks: Sequence[RankResults]) -> None:
         self.offers.on_rank_results(of_ranks)
@@ -373,6 +385,20 @@ class SnapshotManager:
         blocks = self._tables.of_request(request_id, start)
         if self._tables.copy_states(blocks):
             self._park(state, start, blocks, state.cuts[start])
+
+    def _write_state(self, request_id: str, chunk: range, position: int, reason: Reason) -> None:
+        """Have the model write the state at `position` as this step passes it."""
+        state, tables = self.states[request_id], self._tables
+        if self.cache.get(state.keys.at(position)) or (targets := tables.new_states()) is None:
+            return
+        running = tables.of_request(request_id, chunk.stop)
+        sources = [ids[0] if target else 0 for ids, target in zip(running, targets, strict=True)]
+        self._state_writes.append(StateWrite(request_id, position - chunk.start, sources, targets))
+        rows = self._rows_of(running, position)
+        blocks = tuple(
+            [target] if target else ids for ids, target in zip(rows, targets, strict=True)
+        )
+        self._park(state, position, blocks, reason)
 
     def _park(
         self, state: RequestSnapshotState, num_tokens: int, blocks: BlockIds, reason: Reason

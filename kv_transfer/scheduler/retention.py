@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from enum import Enum
 from math import log2
 
+from cluster_api.keys import CHUNK_TOKENS, floor_to_chunk
+
 # K3's per-request messages and the assistant's opener follow the history.
 _MAX_TAIL_TOKENS = 256
 
@@ -12,13 +14,14 @@ class Reason(Enum):
     ANSWER_END = "answer_end"
     PROMPT_END = "prompt_end"
     HISTORY_END = "history_end"
+    NEAR_END = "near_end"
     CHECKPOINT = "checkpoint"
     SHARED_PREFIX = "shared_prefix"
     INTERVAL = "interval"
 
     @property
     def is_of_one_turn(self) -> bool:
-        return self in (Reason.ANSWER_END, Reason.PROMPT_END, Reason.HISTORY_END)
+        return self in (Reason.ANSWER_END, Reason.PROMPT_END, Reason.HISTORY_END, Reason.NEAR_END)
 
 
 # Roughly how likely a request is to resume just there. Only the ratios matter.
@@ -26,6 +29,7 @@ _CHANCES = {
     Reason.ANSWER_END: 1.0,
     Reason.PROMPT_END: 0.25,
     Reason.HISTORY_END: 0.25,
+    Reason.NEAR_END: 0.25,
     Reason.CHECKPOINT: 0.5,
     Reason.SHARED_PREFIX: 0.25,
     Reason.INTERVAL: 0.05,
@@ -47,6 +51,7 @@ def plan_cuts(
     checkpoints: Iterable[int],
     interval_tokens: int,
     ladder_min_tokens: int = 0,
+    near_end_min_tokens: int = 0,
 ) -> dict[int, Reason]:
     """The prompt positions at which a request keeps its state. The last token is never fed."""
     last = num_prompt_tokens - 1
@@ -57,6 +62,9 @@ def plan_cuts(
     cuts.update(dict.fromkeys(asked, Reason.CHECKPOINT))
     if asked and last - asked[-1] <= _MAX_TAIL_TOKENS:
         cuts[asked[-1]] = Reason.HISTORY_END
+    elif 0 < near_end_min_tokens <= last:
+        # Nothing marks the end of the history, but that is where the next prompt often parts.
+        cuts.setdefault(floor_to_chunk(last - CHUNK_TOKENS), Reason.NEAR_END)
     cuts[last] = Reason.PROMPT_END
     return {position: reason for position, reason in cuts.items() if position > 0}
 

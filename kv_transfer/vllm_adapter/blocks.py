@@ -62,6 +62,7 @@ class VllmBlockTables:
         self.is_state = [isinstance(group, MambaManager) for group in self._groups]
         usable = [block for block in reversed(self.pool.blocks) if not block.is_null]
         self.free = FreeBlockQueue(usable, half_life)
+        self._written: list[KVCacheBlock] = []
         self._copies: list[tuple[KVCacheBlock, KVCacheBlock]] = []
         self.pool.free_block_queue = self.free
         # vLLM's own prefix cache stays empty. Its setting stays on, for copy-on-write and for
@@ -123,13 +124,21 @@ class VllmBlockTables:
             ids[0] = target.block_id
         return True
 
+    def new_states(self) -> list[int] | None:
+        if self.free.num_free_blocks < sum(self.is_state):
+            return None
+        blocks = self.pool.get_new_blocks(sum(self.is_state))
+        self._written += blocks
+        return [blocks.pop().block_id if is_state else 0 for is_state in self.is_state]
+
     def add_copies_to(self, output: SchedulerOutput) -> list[KVCacheBlock]:
         """Have this step make the copies. Returns the blocks to keep pinned until it has run."""
         pairs, self._copies = self._copies, []
         for source, target in pairs:
             copy = KVCacheBlockCopy(src_block_id=source.block_id, dst_block_id=target.block_id)
             output.kv_cache_block_copies = [*(output.kv_cache_block_copies or ()), copy]
-        return [block for pair in pairs for block in pair]
+        written, self._written = self._written, []
+        return [block for pair in pairs for block in pair] + written
 
     def of_request(self, request_id: str, num_tokens: int) -> BlockIds:
         tables = self._manager.coordinator.get_blocks(request_id)

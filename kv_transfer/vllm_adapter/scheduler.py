@@ -7,6 +7,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
+from cluster_api.state_writes import ANY_STATES, WriteAbility
 from kv_transfer.scheduler.interfaces import CacheSpec
 from kv_transfer.scheduler.manager import SnapshotManager
 from kv_transfer.vllm_adapter.blocks import VllmBlockTables
@@ -22,7 +23,12 @@ class SnapshotScheduler(Scheduler):
     """
 
     def __init__(
-        self, *args: Any, handshake: SnapshotHandshakeMetadata, worker_id: str, **kwargs: Any
+        self,
+        *args: Any,
+        handshake: SnapshotHandshakeMetadata,
+        write_ability: WriteAbility,
+        worker_id: str,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         config, cache_config = baton_config(self.vllm_config), self.kv_cache_config
@@ -34,6 +40,7 @@ class SnapshotScheduler(Scheduler):
             page_tokens=self.block_size,
             block_bytes=int(cache_config.kv_cache_tensors[0].size // cache_config.num_blocks),
             is_speculating=self.num_spec_tokens > 0,
+            write_ability=write_ability if any(self.tables.is_state) else ANY_STATES,
         )
         self.snapshots = SnapshotManager(
             config, spec, self.tables.free.cache, self.tables, worker_id, lambda: len(self.running)

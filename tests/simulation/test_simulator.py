@@ -41,8 +41,7 @@ def test_one_request_takes_what_the_hardware_says():
     hardware = Hardware(decode=machine, frontend_seconds=0.5)
     session = Session("", (WorkloadTurn((TextSpan(0, 1001),), TextSpan(1, 11)),))
     (outcome,) = run([session], 0, 1, hardware=hardware, policy=Policy.STICKY)
-    # Two steps, because a state is kept before the last token, which costs what a stream's does.
-    assert outcome.first_token_seconds == pytest.approx(1.0 + 2 * 0.01 + 0.5)
+    assert outcome.first_token_seconds == pytest.approx(1.001 + 0.01 + 0.5)
     assert outcome.inter_token_seconds == pytest.approx(0.01)
 
 
@@ -133,7 +132,7 @@ def test_under_eviction_every_request_ends_and_gives_its_memory_back(policy, sta
 def test_a_state_that_saves_much_outlasts_newer_ones_that_save_little():
     """Evicting the oldest would lose the long session."""
     first, second = synthetic_sessions(1, 2, think_seconds=100)[0].turns
-    small = WorkloadTurn((TextSpan(0, 100),), TextSpan(1, 4))
+    small = WorkloadTurn((TextSpan(0, 97),), TextSpan(1, 4))
     others = [SimulatedClient(Session("", (small,), 30 + n), str(n)) for n in range(8)]
     hardware = Hardware(decode=Machine(capacity_bytes=16 * 10**8))
     cluster = SimulatedCluster(ClusterSetup(0, 1, hardware=hardware))

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from cluster_api.config import Config
 from cluster_api.keys import PrefixKeys, pack_tokens
 from cluster_api.proto.snapshot_pb2 import Shard
+from cluster_api.state_writes import WriteAbility
 from kv_transfer.layout import Layout
 from kv_transfer.messages import RankResults
 from kv_transfer.scheduler.cache import SnapshotCache
@@ -28,14 +29,17 @@ class FakeBlockTables(Tables):
         blocks[1][0] = next(self._copies)
         return self.has_room
 
+    def new_states(self):
+        return [0, next(self._copies)] if self.has_room else None
+
 
 class FakeEngine:
     max_context_tokens = 4096
     has_spare_compute = True
 
-    def __init__(self, is_speculating=False):
+    def __init__(self, is_speculating=False, write_ability=WriteAbility()):  # noqa: B008
         self.tables, self.observers, self.stopped = FakeBlockTables(), [], []
-        spec = CacheSpec(Layout(()), {}, 1, 128, 10, is_speculating)
+        spec = CacheSpec(Layout(()), {}, 1, 128, 10, is_speculating, write_ability)
         cache = SnapshotCache(lambda _: None, 100)
         self.snapshots = SnapshotManager(Config(), spec, cache, self.tables, "me", lambda: 1)
         self.add_observer, self.stop_early = self.observers.append, self.stopped.append

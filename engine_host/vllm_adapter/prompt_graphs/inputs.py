@@ -1,12 +1,13 @@
 """The tensors that a graph reads, and filling them from vLLM's own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cluster_api.state_writes import StateWrite
 from engine_host.vllm_adapter.prompt_graphs.padding import PADDING, GraphShape, PaddedStep
 
 _NO_SLOT = -1
@@ -35,18 +36,38 @@ class GraphInputs:
         self.slot_starts = zeros(shape.num_prompt_slots + 1)
         self.prompt_starts = zeros(shape.num_prompt_slots + 1)
         self.stream_starts = zeros(shape.num_streams + 1)
+        self.write_offsets = zeros(shape.num_prompt_slots)
+        self.write_blocks = zeros(len(tables), shape.num_prompt_slots)
+        self.tokens = self.rows = zeros(0)
+        """The last step's, on the device. No graph reads them."""
 
-    def fill(self, step: PaddedStep, batch: Any, tables: Sequence[Tensor], slots: Tensor) -> Tensor:
-        """From vLLM's input batch, block tables and slot mappings. Returns `step.rows`."""
+    def fill(
+        self,
+        step: PaddedStep,
+        writes: Mapping[int, StateWrite],
+        batch: Any,
+        tables: Sequence[Tensor],
+        slots: Tensor,
+    ) -> None:
+        """From vLLM's input batch, block tables and slot mappings. `writes` are by request."""
+        written = np.zeros((1 + len(tables), self.shape.num_prompt_slots), np.int64)
+        for slot, request in enumerate(step.requests[: self.shape.num_prompt_slots].tolist()):
+            if write := writes.get(request):
+                written[:, slot] = write.offset, *write.targets
         parts = (
             *(step.tokens, step.rows, step.requests),
             *(step.slot_starts, step.prompt_starts, step.stream_starts),
+            *written,
         )
         joined = torch.from_numpy(np.concatenate(parts)).pin_memory()
         tokens, rows, requests, *starts = joined.to(slots.device, non_blocking=True).split(
             [len(part) for part in parts]
         )
-        targets = self.slot_starts, self.prompt_starts, self.stream_starts
+        self.tokens, self.rows = tokens, rows
+        targets = (
+            *(self.slot_starts, self.prompt_starts, self.stream_starts),
+            *(self.write_offsets, *self.write_blocks),
+        )
         for target, source in zip(targets, starts, strict=True):
             target.copy_(source)
         self.is_padding.copy_(tokens == PADDING)
@@ -61,4 +82,3 @@ class GraphInputs:
             own = self.block_tables[group]
             own.copy_(table[requests].masked_fill(is_unused[:, None], _NULL_BLOCK))
             self.state_blocks[group].copy_(own.gather(1, last // self._block_sizes[group])[:, 0])
-        return torch.as_tensor(rows)

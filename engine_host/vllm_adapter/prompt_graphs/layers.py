@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 from vllm.model_executor.layers.mamba.ops.gather_initial_states import gather_initial_states
 from vllm.models.kimi_k3.nvidia.kda import KimiK3DeltaAttention, _flashkda_prefill
 from vllm.models.kimi_k3.nvidia.kda_metadata import KimiK3KDAMetadata
@@ -80,7 +81,7 @@ def _kda(
     # A prompt's last tile reaches into the padding, whose NaN would survive being masked.
     is_padding = inputs.is_padding[None, :cut, None]
     q, k, v = qkv.masked_fill_(is_padding, 0).view(3, 1, cut, -1, layer.head_dim)
-    _, final_state, _, workspace = current_workspace_manager().get_simultaneous(
+    _, final_state, written_state, workspace = current_workspace_manager().get_simultaneous(
         *layer._flashkda_buffer_specs
     )
     _flashkda_prefill(
@@ -93,6 +94,16 @@ def _kda(
         out=out,
         final_state=final_state[:num_slots],
         workspace=workspace,
+        checkpoint_state=written_state[:num_slots],
+        checkpoint_offsets=inputs.write_offsets,
+    )
+    layer._checkpoint_exporter.export(
+        MambaPrefillCheckpointMetadata(inputs.write_offsets, inputs.write_blocks[group]),
+        raw_qkv=mixed_qkv[:cut],
+        conv_state=conv_state,
+        recurrent_checkpoint=written_state[:num_slots],
+        recurrent_state=recurrent_state,
+        cu_seqlens=inputs.slot_starts,
     )
     recurrent_state[blocks] = final_state[:num_slots]
     out.copy_(layer.o_norm(out.clone(), g2[:cut]))

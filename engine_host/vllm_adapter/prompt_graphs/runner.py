@@ -10,20 +10,25 @@ import torch
 from torch import Tensor
 from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.config import CUDAGraphMode
-from vllm.distributed.parallel_state import graph_capture
+from vllm.distributed.parallel_state import get_tp_group, graph_capture
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
+from cluster_api.state_writes import WriteAbility
+from engine_host.vllm_adapter.prompt_graphs.choice import GraphCosts
 from engine_host.vllm_adapter.prompt_graphs.inputs import GraphInputs
 from engine_host.vllm_adapter.prompt_graphs.padding import GraphShape, PaddedStep, pad_step
+from engine_host.vllm_adapter.state_writes import StateWritingRunner
+from kv_transfer.vllm_adapter.connector import baton_config
 
 logger = logging.getLogger(__name__)
 
 _PROMPT_ROWS = 64, 256, 512, 768, 1024, 1536
 _PROMPT_SLOTS = 4
 _MAX_STREAMS = 64
+_TIMED_HISTORY = 16_384
 
 
 @dataclass(frozen=True)
@@ -31,14 +36,22 @@ class _Graph:
     inputs: GraphInputs
     graph: torch.cuda.CUDAGraph
     hidden_states: Tensor
+    embeddings: Tensor | None
+    """The model's input, if it takes images."""
+    launch_seconds: float
 
 
 class PromptGraphWorker(Worker):
+    @property
+    def write_ability(self) -> WriteAbility:
+        ability: WriteAbility = self.model_runner.write_ability
+        return ability
+
     def _make_model_runner(self) -> GPUModelRunner:
         return PromptGraphRunner(self.vllm_config, self.device)
 
 
-class PromptGraphRunner(GPUModelRunner):
+class PromptGraphRunner(StateWritingRunner):
     """vLLM prepares every step as usual. Only the model's forward pass is replaced."""
 
     cudagraph_manager: Any
@@ -48,11 +61,11 @@ class PromptGraphRunner(GPUModelRunner):
         self.graphs: dict[GraphShape, _Graph] = {}
         """The smallest first."""
         self.padded_step: PaddedStep | None = None
-        self._rows: Tensor | None = None
+        self.costs = GraphCosts(0.0, 0.0)
 
     def capture_model(self, *, profile_only: bool = False) -> int:
         num_bytes: int = super().capture_model(profile_only=profile_only)
-        if profile_only:
+        if profile_only or not baton_config(self.vllm_config).worker.prompt_graphs:
             return num_bytes
         if reason := self._refusal():
             logger.warning("prompts take vLLM's ordinary path, not graphs: %s", reason)
@@ -60,18 +73,19 @@ class PromptGraphRunner(GPUModelRunner):
         started, free = time.monotonic(), torch.cuda.mem_get_info()[0]
         num_streams = min(_MAX_STREAMS, self.max_num_reqs)
         shapes = [GraphShape(rows, _PROMPT_SLOTS, num_streams) for rows in _PROMPT_ROWS]
-        shapes = [shape for shape in shapes if shape.num_rows <= self.max_num_tokens]
         with (
             torch.inference_mode(),
             graph_capture(self.device, self.cudagraph_manager.capture_stream),
         ):
             captured = {shape: self._capture(shape) for shape in reversed(shapes)}
         self.graphs = {shape: captured[shape] for shape in shapes}
+        self.costs = self._measure_costs(captured[shapes[-1]])
         self.cudagraph_manager = _GraphDispatcher(self.cudagraph_manager, self)
         torch.cuda.empty_cache()
         taken, seconds = free - torch.cuda.mem_get_info()[0], time.monotonic() - started
         logger.info(
-            "captured %d prompt graphs in %.0f s: %d MiB", len(shapes), seconds, taken >> 20
+            "captured %d prompt graphs in %.0f s: %d MiB, %s",
+            *(len(shapes), seconds, taken >> 20, self.costs),
         )
         return num_bytes + taken
 
@@ -79,22 +93,48 @@ class PromptGraphRunner(GPUModelRunner):
         state, uniform_count = super().gather_batch_req_state(scheduler_output, dummy_run)
         self.padded_step = None
         if state is not None and not state.decode_graph_eligible:
-            lengths = state.num_scheduled_tokens
-            is_stream = (lengths == 1) & (state.num_computed_prefill_tokens_np > 0)
-            fitting = (pad_step(lengths, is_stream, shape) for shape in self.graphs)
-            self.padded_step = next(filter(None, fitting), None)
+            lengths, histories = state.num_scheduled_tokens, state.num_computed_prefill_tokens_np
+            is_stream = (lengths == 1) & (histories > 0)
+            if self.costs.favour_graph(lengths[~is_stream], histories[~is_stream]):
+                fitting = (pad_step(lengths, is_stream, shape) for shape in self.graphs)
+                self.padded_step = next(filter(None, fitting), None)
         return state, uniform_count
 
     def prepare_attn(self, input_batch: Any) -> Any:
         tables, slots = super().prepare_attn(input_batch)
         if step := self.padded_step:
-            self._rows = self.graphs[step.shape].inputs.fill(step, input_batch, tables, slots)
+            self.graphs[step.shape].inputs.fill(step, self.state_writes, input_batch, tables, slots)
         return tables, slots
 
     def replay(self, step: PaddedStep) -> Tensor:
         captured = self.graphs[step.shape]
+        if captured.embeddings is not None:
+            embedded = self.model_state.dummy_inputs_embeds(len(step.rows))  # vLLM's own buffer
+            captured.embeddings.copy_(embedded[captured.inputs.tokens])
         captured.graph.replay()
-        return captured.hidden_states[self._rows]
+        return captured.hidden_states[captured.inputs.rows]
+
+    @torch.inference_mode()
+    def _measure_costs(self, captured: _Graph) -> GraphCosts:
+        """Times padding that attends to the placeholder block, which nothing else reads."""
+        inputs, seconds = captured.inputs, []
+        num_rows = inputs.shape.num_prompt_rows
+        history = min(_TIMED_HISTORY, self.max_model_len - num_rows)
+        inputs.prompt_starts[1:] = num_rows
+        for length in (num_rows, num_rows, num_rows + history):  # the first replay also uploads
+            inputs.seq_lens[0] = length
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+            captured.graph.replay()
+            torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - started)
+        pair_seconds = max(0.0, seconds[2] - seconds[1]) / max(1, num_rows * history)
+        launch_seconds = min(graph.launch_seconds for graph in self.graphs.values())
+        # Ranks must choose alike, or their collectives would differ in size.
+        costs: GraphCosts = get_tp_group().broadcast_object(
+            GraphCosts(launch_seconds, pair_seconds)
+        )
+        return costs
 
     def _refusal(self) -> str:
         config, parallel = self.vllm_config, self.parallel_config
@@ -102,10 +142,11 @@ class PromptGraphRunner(GPUModelRunner):
         obstacles = {
             "full graphs are off": not mode.has_full_cudagraphs(),
             "it speculates": config.speculative_config is not None,
-            "it takes images": self.uses_inputs_embeds,
             "it has LoRA adapters": self.lora_config is not None,
             "it has data-parallel ranks": parallel.data_parallel_size > 1,
+            "it splits layers or rows": parallel.pipeline_parallel_size * self.dcp_size > 1,
             "--max-num-seqs is too small": self.max_num_reqs < _PROMPT_SLOTS,
+            "its steps are too small": min(self.max_num_tokens, self.max_model_len) < 2048,
         }
         if reason := next((reason for reason, holds in obstacles.items() if holds), ""):
             return reason
@@ -125,7 +166,10 @@ class PromptGraphRunner(GPUModelRunner):
         inputs = GraphInputs(shape, tables, self.block_tables.block_sizes)
         empty = pad_step(np.zeros(0, np.int64), np.zeros(0, bool), shape)
         assert empty is not None
-        inputs.fill(empty, self.input_buffers, tables, slots)
+        inputs.fill(empty, {}, self.input_buffers, tables, slots)
+        embeddings = None
+        if self.uses_inputs_embeds:
+            embeddings = torch.zeros_like(self.model_state.dummy_inputs_embeds(shape.num_rows))
 
         def forward(mode: CUDAGraphMode) -> Any:
             with set_forward_context(
@@ -136,7 +180,9 @@ class PromptGraphRunner(GPUModelRunner):
                 slot_mapping={},
                 is_padding=inputs.is_padding,
             ):
-                return self.model(input_ids=inputs.input_ids, positions=inputs.positions)
+                return self.model(
+                    input_ids=inputs.input_ids, positions=inputs.positions, inputs_embeds=embeddings
+                )
 
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         with padded_cores(self._layers(), inputs, self.max_model_len):
@@ -145,8 +191,10 @@ class PromptGraphRunner(GPUModelRunner):
                 capture_pool(self.cudagraph_manager.pool, self.vllm_config) as pool,
                 torch.cuda.graph(graph, pool, stream=stream),
             ):
+                started = time.perf_counter()
                 hidden_states.copy_(forward(CUDAGraphMode.FULL))
-        return _Graph(inputs, graph, hidden_states)
+                launch_seconds = time.perf_counter() - started
+        return _Graph(inputs, graph, hidden_states, embeddings, launch_seconds)
 
 
 class _GraphDispatcher:

@@ -33,7 +33,7 @@ def run_watched(rig, submits, rungs=()):
 def test_the_shortest_prompts_fill_a_step_and_the_longest_waits(rig):
     submits = [ask(prompt_of(length), max_tokens=1) for length in (1400, 1200, 900, 101)]
     _, steps, _ = rig.call(run_watched, submits)
-    assert steps[0] == [0, 1049, 899, 100]
+    assert steps[0] == [0, 1047, 900, 101]
 
 
 def test_prompts_that_do_not_fit_together_take_turns_and_none_is_preempted(rig):

@@ -6,9 +6,12 @@ each test watches an effect on a real engine. test_topologies.py covers the data
 
 import inspect
 import re
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import pytest
 
+from cluster_api.state_writes import WriteAbility
 from engine_host.engine import EngineObserver
 from tests.support.answers import assert_same, fresh_salt, prompt_of
 from tests.support.rig import ask
@@ -101,10 +104,21 @@ def test_the_ranks_layout_is_known_when_the_scheduler_is_made(rig):
     assert of_manager.regions == of_rank.regions
 
 
-def logged_run(rig, submit, has_split_hook=True):
+@contextmanager
+def writing_no_states(rig):
+    """As a model does whose kernel cannot write one from inside a pass."""
+    spec = rig.snapshots.spec
+    rig.snapshots.spec = replace(spec, write_ability=WriteAbility())
+    try:
+        yield
+    finally:
+        rig.snapshots.spec = spec
+
+
+def logged_run(rig, submit, has_split_hook=True, writes_states=False):
     rig.scheduler.need_mamba_block_aligned_split = has_split_hook
     try:
-        with StepLog(rig) as log:
+        with StepLog(rig) as log, nullcontext() if writes_states else writing_no_states(rig):
             rig.run(submit)
     finally:
         rig.scheduler.need_mamba_block_aligned_split = True
@@ -120,6 +134,17 @@ def test_each_step_is_scheduled_then_launched_then_ended_and_steps_overlap(rig):
 def test_chunks_end_at_cuts_only_because_vllm_asks_where_to_split(rig, has_split_hook, expected):
     submit = ask(prompt_of(100), checkpoints=[37], max_tokens=1)
     assert rig.call(logged_run, submit, has_split_hook)[1] == expected
+
+
+def test_a_turn_takes_one_pass_and_the_states_written_inside_it_are_exact(rig):
+    salt, prompt = fresh_salt(), prompt_of(1000)
+    submit = ask(prompt, salt, checkpoints=[37, 950], max_tokens=1)
+    assert rig.call(logged_run, submit, True, True)[1] == [1000]
+    for length in (37, 950, 999):
+        branch = prompt[:length] + prompt_of(3, seed=1)
+        warm = rig.run(ask(branch, salt))
+        assert warm.cached == length
+        assert_same(warm, rig.run(ask(branch)))
 
 
 def steps_for_an_observer(rig):
@@ -145,7 +170,7 @@ def test_an_abort_reaches_observers(rig):
 
 
 def logged_prefill(rig, submit):
-    with StepLog(rig) as log:
+    with StepLog(rig) as log, writing_no_states(rig):
         rig.start(submit)
         rig.finish(submit)
     rig.step_until(lambda: not rig.engine.has_work)
@@ -173,7 +198,8 @@ def without_state_copies(rig, submit):
 
     tables.add_copies_to = add_none
     try:
-        rig.run(submit)
+        with writing_no_states(rig):
+            rig.run(submit)
     finally:
         del tables.add_copies_to
 
@@ -182,7 +208,7 @@ def without_state_copies(rig, submit):
 def test_a_hit_at_any_length_is_exact_only_because_vllm_makes_our_block_copies(rig, is_copied):
     salt, prefix = fresh_salt(), prompt_of(37, is_copied)
     first, turn = ask(prefix + prompt_of(30), salt, checkpoints=[37]), prefix + prompt_of(9)
-    rig.run(first) if is_copied else rig.call(without_state_copies, first)
+    rig.call(logged_run if is_copied else without_state_copies, first)
     warm, cold = rig.run(ask(turn, salt)), rig.run(ask(turn))
     assert warm.cached == 37
     assert (warm.logprobs == pytest.approx(cold.logprobs, abs=1e-4)) == is_copied
