@@ -19,7 +19,7 @@ def import_mooncake(module: str) -> ModuleType:
     os.environ.setdefault("GLOG_minloglevel", "2")
     _load_private_libraries()
     try:
-        return importlib.import_module(f"mooncake.{module}")
+        return _import_with_or_without_driver(f"mooncake.{module}")
     except ModuleNotFoundError:
         raise UserError("Mooncake is missing: install baton-serve's cpu or cuda extra") from None
     except ImportError as error:
@@ -39,6 +39,27 @@ def tcp_environment() -> dict[str, str]:
         "MC_NUM_TCP_IO_THREADS": str(min(8, max(1, len(os.sched_getaffinity(0)) // 2))),
     }
     return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
+def _import_with_or_without_driver(name: str) -> ModuleType:
+    """The CUDA wheel links the driver, which a machine that only lends host memory need not have.
+
+    The toolkit's stub answers every call with an error, and Mooncake then sees no GPU.
+    """
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        if "libcuda.so.1" not in str(error):
+            raise
+    stub = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "lib64", "stubs", "libcuda.so")
+    try:
+        ctypes.CDLL(str(stub))
+    except OSError:
+        raise UserError(
+            f"Mooncake's CUDA build needs NVIDIA's driver, or else its stub at {stub}: "
+            "install cuda-driver-dev, or baton-serve's cpu extra"
+        ) from None
+    return importlib.import_module(name)
 
 
 def _load_private_libraries() -> None:
