@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -34,6 +35,12 @@ def verify(
     context: typer.Context,
     url: options.Url = options.DEFAULT_URL,
     api_key: options.ApiKey = None,
+    ca_file: Annotated[
+        Path | None, typer.Option(help="Who signed the gateway's certificate, in PEM.")
+    ] = None,
+    server_name: Annotated[
+        str | None, typer.Option(help="The name in that certificate, if not the URL's.")
+    ] = None,
     tolerance: Annotated[
         float | None,
         typer.Option(
@@ -64,7 +71,7 @@ def verify(
         raise typer.Exit(
             0 if verify_chaos(model, requests, faults, seed, tolerance, as_json) else 1
         )
-    client = GatewayClient(url, api_key)
+    client = GatewayClient(url, api_key, ca_file=ca_file, server_name=server_name)
     workers = [worker for worker in client.cluster()["workers"] if worker["state"] == "ready"]
     if not workers:
         raise UserError("no worker is ready")
