@@ -1,9 +1,12 @@
 """From a model's name to its files and the vLLM flags that it needs."""
 
+import contextlib
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from cluster_api.config import Config
 from cluster_api.errors import UserError
 from k3_cpu.checkpoints.shapes import SHAPES
 from k3_cpu.checkpoints.store import ensure_checkpoint, is_seeded_checkpoint
@@ -37,8 +40,16 @@ class ModelFiles:
         return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
 
 
-def find_model(name: str, with_weights: bool = True) -> ModelFiles:
+def configured_model(config: Config, with_weights: bool = True) -> ModelFiles:
+    return find_model(config.model, with_weights, config.model_revision, config.model_cache)
+
+
+def find_model(
+    name: str, with_weights: bool = True, revision: str | None = None, cache: Path | None = None
+) -> ModelFiles:
     """Makes a seeded checkpoint or downloads from the hub if need be. Raises UserError."""
+    if revision and (name in SHAPES or Path(name).expanduser().is_dir()):
+        raise UserError(f"model_revision is for a Hugging Face name, and {name!r} is not one")
     if name in SHAPES:
         folder = ensure_checkpoint(name)
     elif Path(name).expanduser().is_dir():
@@ -46,7 +57,7 @@ def find_model(name: str, with_weights: bool = True) -> ModelFiles:
     elif name.startswith(("/", ".", "~")):
         raise UserError(f"the model folder {name!r} does not exist")
     else:
-        folder = _download(name, with_weights)
+        folder = _download(name, with_weights, revision, cache)
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError) as error:
@@ -55,14 +66,19 @@ def find_model(name: str, with_weights: bool = True) -> ModelFiles:
     return ModelFiles(folder, is_seeded or config.get("model_type") in K3_TYPES, is_seeded)
 
 
-def _download(name: str, with_weights: bool) -> Path:
+def _download(name: str, with_weights: bool, revision: str | None, cache: Path | None) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = [*_TEXT_FILES, *(["*.safetensors"] if with_weights else [])]
+    download = partial(snapshot_download, name, revision=revision, allow_patterns=patterns)
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, etag_timeout=10))
+        return Path(download(etag_timeout=10))
     except Exception as error:
+        if cache:
+            with contextlib.suppress(OSError, ValueError):
+                return Path(download(cache_dir=cache, local_files_only=True))
+        wanted = f"its revision {revision!r}" if revision else "it"
         raise UserError(
             f"the model {name!r} is not {', '.join(SHAPES)} or a folder, "
-            f"and the hub did not give it ({type(error).__name__})"
+            f"and the hub did not give {wanted} ({type(error).__name__})"
         ) from None

@@ -10,7 +10,7 @@ from baton.commands import options
 from baton.launch.preflight import check_port, check_rdma
 from baton.launch.ranks import run_ranks
 from baton.launch.topology import read_topology, worker_flags
-from baton.models import find_model
+from baton.models import configured_model
 from cluster_api.access import check_exposure
 from cluster_api.config import Config
 from cluster_api.exits import exit_now
@@ -45,7 +45,7 @@ def gateway(
     config = options.read_config(file, settings, given)
     _prepare(config, "gateway", config.port)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    model_flags = find_model(config.model, with_weights=False).frontend_flags()
+    model_flags = configured_model(config, with_weights=False).frontend_flags()
     with permanent_objects():
         from gateway.main import serve_gateway
 
@@ -90,7 +90,7 @@ def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:
         check_rdma(config)
         own = worker_flags(config, profile.role, flags or ())
         topology = read_topology(own)
-        model_flags = find_model(config.model).engine_flags()
+        model_flags = configured_model(config).engine_flags()
         if topology.is_group:
             shared = [f"--set={setting}" for setting in settings or ()]
             shared += [f"--config={file}"] if file else []

@@ -8,7 +8,7 @@ import typer
 
 from baton.commands import options
 from baton.launch import preflight
-from baton.models import find_model
+from baton.models import configured_model
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from k3_cpu.plugin import count_gpus
@@ -71,7 +71,7 @@ def _device(config: Config) -> str:
 
 
 def _model(config: Config) -> str:
-    files = find_model(config.model)
+    files = configured_model(config)
     preflight.check_memory(config, files)
     return f"{config.model} fits in {preflight.available_memory_bytes() / 1e9:.1f} GB of memory"
 

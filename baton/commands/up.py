@@ -18,7 +18,7 @@ from baton.client import GatewayClient
 from baton.commands import options
 from baton.launch import forking, preflight
 from baton.launch.local import LocalLauncher
-from baton.models import ModelFiles, find_model
+from baton.models import ModelFiles, configured_model
 from cluster_api.access import check_exposure, with_cluster_secret
 from cluster_api.channels import join_address
 from cluster_api.config import Config
@@ -76,7 +76,7 @@ def up(
         preflight.check_rdma(config)
         preflight.check_mooncake()
     _say(f"Preparing {config.model}")
-    files = find_model(config.model, with_weights=is_local)
+    files = configured_model(config, with_weights=is_local)
     if is_local:
         preflight.check_memory(config, files)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, SecretStr
@@ -26,6 +27,10 @@ from cluster_api.config.worker import DecodeConfig, PrefillConfig, WorkerConfig
 class Config(Section):
     model: Annotated[str, Field(min_length=1)] = "k3-mini"
     """`k3-mini`, `k3-slice`, a folder, or a Hugging Face name."""
+    model_revision: Annotated[str, Field(min_length=1)] | None = None
+    """The commit, tag or branch of a Hugging Face model. Pin a commit if its code is trusted."""
+    model_cache: Path | None = None
+    """A Hugging Face cache that others fill. It is only read, and only if the hub fails."""
     served_model_name: str | None = None
     """The name that clients ask for, if not `model`."""
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
