@@ -51,9 +51,11 @@ class EngineObserver:
 class RankGroup(Protocol):
     """Data-parallel engines, which can only step and leave together."""
 
+    is_draining: bool
+    """Set it when this engine begins to drain. The others learn of it at their next meeting."""
     is_leaving: bool
     """Set it when this engine is ready to exit."""
-    is_any_leaving: bool
+    is_any_draining: bool
     are_all_leaving: bool
 
 

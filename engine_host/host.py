@@ -86,7 +86,7 @@ class EngineHost:
             if (outputs := self._prober.take_outputs()) is not None:
                 for session in self._sessions:
                     session.report.canary.CopyFrom(to_canary(outputs, self._prober.ran_alone))
-            if self._engine.group and self._engine.group.is_any_leaving:
+            if self._engine.group and self._engine.group.is_any_draining:
                 self.drain()  # data-parallel ranks cannot run without each other
             if self._drain:
                 self._tend_drain(self._drain)
@@ -198,6 +198,7 @@ class EngineHost:
         is_over = drain.is_over(now, self._sessions, self._snapshots.flush_to_pool())
         if group := self._engine.group:
             # It goes on stepping and reporting until every rank can leave at the same meeting.
+            group.is_draining = True
             group.is_leaving |= is_over
             is_over = group.are_all_leaving
         if is_over:

@@ -45,9 +45,8 @@ class DataParallelGroup:
         self._steps_per_meeting: int = parallel.dp_sync_interval
         self._num_steps_left = self._num_waves = self._num_waves_called = 0
         self._met_at = time.monotonic()
-        self.is_leaving = False
-        """Set it when this rank is ready to exit."""
-        self.is_any_leaving = self.are_all_leaving = False
+        self.is_draining = self.is_leaving = False
+        self.is_any_draining = self.are_all_leaving = False
 
     def listen(self, on_wave: Callable[[], None]) -> None:
         threading.Thread(target=self._listen, args=(on_wave,), daemon=True).start()
@@ -77,14 +76,13 @@ class DataParallelGroup:
             self._meet(has_requests)
 
     def _meet(self, has_requests: bool) -> None:
-        flags = torch.tensor(
-            [has_requests, self.is_leaving, not self.is_leaving], dtype=torch.int32
-        )
+        is_draining = self.is_draining or self.is_leaving
+        flags = torch.tensor([has_requests, is_draining, not self.is_leaving], dtype=torch.int32)
         try:
             all_reduce(flags, ReduceOp.MAX, group=self._group)
         except RuntimeError as error:
             raise UserError("another data-parallel rank has died") from error
-        is_needed, self.is_any_leaving, is_any_staying = map(bool, flags.tolist())
+        is_needed, self.is_any_draining, is_any_staying = map(bool, flags.tolist())
         self.are_all_leaving, self._met_at = not is_any_staying, time.monotonic()
         self._num_steps_left = self._steps_per_meeting if is_needed else 0
 

@@ -1,5 +1,6 @@
 """K3's recipe in small, on real engines: TP2 prefill into data-parallel TP1 decode."""
 
+import queue
 import secrets
 import signal
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ import pytest
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.router_pb2 import GetClusterRequest
 from cluster_api.proto.router_pb2_grpc import RouterStub
+from cluster_api.proto.worker_pb2_grpc import WorkerStub
 from tests.support.answers import assert_same, fresh_salt, prompt_of
 from tests.support.cluster import HOST, START_SECONDS, component, free_port, wait_for
 from tests.support.rig import key_of
@@ -142,5 +144,15 @@ def test_a_new_router_and_new_workers_of_another_block_size_resume_from_the_pool
             warm = generate(cluster, turn, pb.ROUTE_AUTO, salt)
             assert (warm.reuse.source, warm.reuse.num_cached_tokens) == (pb.Reuse.POOL, cached)
             assert_same(warm, generate(cluster, turn, pb.ROUTE_LOCAL))
-        cluster.children["rank1"].signal(signal.SIGTERM)
+        # A router that never dismisses rank 1 keeps it draining. Rank 0 must not wait for that.
+        (held,) = (each for each in cluster.workers if each.id.startswith("rank1"))
+        with grpc.insecure_channel(held.address) as channel:
+            commands = queue.SimpleQueue()
+            reports = WorkerStub(channel).Session(iter(commands.get, None))
+            next(reports)
+            cluster.children["rank1"].signal(signal.SIGTERM)
+            log = cluster.children["rank0"].log
+            wait_for(lambda: "draining" in log.read_text(), what="the other rank to drain")
+            assert not cluster.children["rank1"].has_exited
+            commands.put(None)
         assert [child.process.wait(60) for child in cluster.children.values()] == [0, 0]
