@@ -28,7 +28,7 @@ def test_every_token_has_a_row_in_its_own_requests_slot_or_the_step_is_refused(g
 
 
 def test_a_graph_is_passed_over_only_where_absorbed_attention_costs_more_than_launching():
-    one_rank, whole = GraphCosts(0.25, 1e-9), GraphCosts(0.25, 8e-9)
+    one_rank, whole = GraphCosts(0.25, 2e-5, 1e-9), GraphCosts(0.25, 2e-5, 8e-9)
     history = np.array([100_000])
     assert one_rank.favour_graph(np.array([1500]), history)
     assert whole.favour_graph(np.array([100]), history)

@@ -14,7 +14,8 @@ from tests.support.rig import ask, open_rig
 
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(not has_gpu(), reason="needs a GPU")]
 # A graph holds one prompt of its size less three rows. The last is too long for any.
-LENGTHS = [2, *(size + beyond for size in (64, 256, 512, 768, 1024, 1536) for beyond in (-3, -2))]
+SIZES = 64, 256, 512, 768, 1024, 1536, 2560
+LENGTHS = [2, *(size + beyond for size in SIZES for beyond in (-3, -2))]
 TOLERANCE = 0.15
 
 
@@ -22,7 +23,7 @@ TOLERANCE = 0.15
 def rig():
     flags = [
         f"--model={find_model(os.environ.get('GPU_TEST_MODEL', 'k3-mini')).folder}",
-        *("--max-model-len=8192", "--max-num-seqs=16", "--gpu-memory-utilization=0.01"),
+        *("--max-model-len=8000", "--max-num-seqs=16", "--gpu-memory-utilization=0.01"),
         f"--kv-cache-memory-bytes={1 << 29}",
         '--compilation-config={"mode":0,"cudagraph_mode":"FULL_AND_PIECEWISE"}',
     ]
@@ -33,6 +34,7 @@ def rig():
 def run_with_nan_padding(rig, uses_graphs, history, turn, salt):
     """The turn beside three streams: all four results, and how many steps came from a graph."""
     runner = rig.engine.core.model_executor.driver_worker.worker.model_runner
+    runner.costs = runner.costs._replace(launch_seconds=1.0)  # as a deep model's
     graphs, replay, steps = runner.graphs, runner.replay, []
     table = next(p for name, p in runner.model.named_parameters() if "embed_tokens" in name)
     table[1] = float("nan")  # no prompt has this token

@@ -15,6 +15,8 @@ class GraphCosts(NamedTuple):
 
     launch_seconds: float
     """Of a forward pass, kernel by kernel."""
+    token_seconds: float
+    """Of all kernels but attention to the history."""
     pair_seconds: float
     """Of absorbed attention from one token to one earlier token, over all layers."""
 
@@ -22,5 +24,6 @@ class GraphCosts(NamedTuple):
         """For each prompt of a step, its tokens and those before them."""
         num_pairs = float(lengths.astype(float) @ histories)
         expanded = num_pairs * _EXPANDED_PAIR + float(histories.sum()) * _EXPANDED_ROW
-        expanded_seconds = self.pair_seconds * expanded / _ABSORBED_PAIR
-        return self.pair_seconds * num_pairs <= max(self.launch_seconds, expanded_seconds)
+        shared = self.token_seconds * float(lengths.sum())
+        ordinary = max(self.launch_seconds, shared + self.pair_seconds * expanded / _ABSORBED_PAIR)
+        return shared + self.pair_seconds * num_pairs <= ordinary

@@ -25,7 +25,7 @@ from kv_transfer.vllm_adapter.connector import baton_config
 
 logger = logging.getLogger(__name__)
 
-_PROMPT_ROWS = 64, 256, 512, 768, 1024, 1536
+_PROMPT_ROWS = 64, 256, 512, 768, 1024, 1536, 2560, 4096
 _PROMPT_SLOTS = 4
 _MAX_STREAMS = 64
 _TIMED_HISTORY = 16_384
@@ -61,7 +61,7 @@ class PromptGraphRunner(StateWritingRunner):
         self.graphs: dict[GraphShape, _Graph] = {}
         """The smallest first."""
         self.padded_step: PaddedStep | None = None
-        self.costs = GraphCosts(0.0, 0.0)
+        self.costs = GraphCosts(0.0, 0.0, 0.0)
 
     def capture_model(self, *, profile_only: bool = False) -> int:
         num_bytes: int = super().capture_model(profile_only=profile_only)
@@ -72,7 +72,9 @@ class PromptGraphRunner(StateWritingRunner):
             return num_bytes
         started, free = time.monotonic(), torch.cuda.mem_get_info()[0]
         num_streams = min(_MAX_STREAMS, self.max_num_reqs)
-        shapes = [GraphShape(rows, _PROMPT_SLOTS, num_streams) for rows in _PROMPT_ROWS]
+        # Beside streams, prompts take at most half of a step.
+        sizes = [rows for rows in _PROMPT_ROWS if 2 * rows <= self._max_rows]
+        shapes = [GraphShape(rows, _PROMPT_SLOTS, num_streams) for rows in sizes]
         with (
             torch.inference_mode(),
             graph_capture(self.device, self.cudagraph_manager.capture_stream),
@@ -132,9 +134,13 @@ class PromptGraphRunner(StateWritingRunner):
         launch_seconds = min(graph.launch_seconds for graph in self.graphs.values())
         # Ranks must choose alike, or their collectives would differ in size.
         costs: GraphCosts = get_tp_group().broadcast_object(
-            GraphCosts(launch_seconds, pair_seconds)
+            GraphCosts(launch_seconds, seconds[1] / num_rows, pair_seconds)
         )
         return costs
+
+    @property
+    def _max_rows(self) -> int:
+        return int(min(self.max_num_tokens, self.max_model_len))
 
     def _refusal(self) -> str:
         config, parallel = self.vllm_config, self.parallel_config
@@ -146,7 +152,7 @@ class PromptGraphRunner(StateWritingRunner):
             "it has data-parallel ranks": parallel.data_parallel_size > 1,
             "it splits layers or rows": parallel.pipeline_parallel_size * self.dcp_size > 1,
             "--max-num-seqs is too small": self.max_num_reqs < _PROMPT_SLOTS,
-            "its steps are too small": min(self.max_num_tokens, self.max_model_len) < 2048,
+            "its steps are too small": self._max_rows < 2 * _PROMPT_ROWS[0],
         }
         if reason := next((reason for reason, holds in obstacles.items() if holds), ""):
             return reason
