@@ -1,6 +1,7 @@
 """What the systems have in common, and one plain vLLM."""
 
 import asyncio
+import json
 import os
 import sys
 import time
@@ -22,8 +23,15 @@ from benchmarks.compare.sizes import Sizes
 from k3_cpu.plugin import has_gpu
 
 HOST = "127.0.0.1"
+# Fewer sizes than vLLM's 51, each of which takes a second to capture, but denser where streams are.
+_GRAPH_SIZES = [1, 2, 4, 6, 8, 10, 12, 16, 24, 32, 64, 128, 256, 384, 512]
+_GRAPHS = {
+    "mode": 0,
+    "cudagraph_mode": "FULL_AND_PIECEWISE",
+    "cudagraph_capture_sizes": _GRAPH_SIZES,
+}
 _GPU_FLAGS = (
-    '--compilation-config={"mode":0,"cudagraph_mode":"FULL_AND_PIECEWISE"}',
+    f"--compilation-config={json.dumps(_GRAPHS)}",
     "--gpu-memory-utilization=0.05",  # with a fixed cache, only what must be free at the start
 )
 _ENVIRONMENT = {
@@ -42,8 +50,7 @@ _RIVAL_FLAGS = (
     "--enable-prompt-tokens-details",
     "--disable-uvicorn-access-log",
 )
-# Graphs as large as vLLM's default, which a lower --max-num-seqs would otherwise shrink.
-_RIVAL_GPU_FLAGS = ("--max-num-batched-tokens=16384", "--max-cudagraph-capture-size=512")
+_RIVAL_GPU_FLAGS = ("--max-num-batched-tokens=16384",)
 _RIVAL_CPU_FLAGS = ("--max-num-batched-tokens=1024",)
 _ENGINE_HOST_BYTES = 6 << 30
 _POLL_SECONDS = 0.25
