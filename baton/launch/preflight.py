@@ -12,6 +12,7 @@ from baton.models import K3_TYPES, ModelFiles
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from k3_cpu.plugin import has_gpu
+from kv_transfer.mooncake.rdma import usable_devices
 
 _VLLM_PROCESS_BYTES = 1 << 30
 _CPU_CACHE_BYTES = 1 << 29  # of the default gigabyte, which is touched only as it fills
@@ -43,8 +44,8 @@ def check_mooncake() -> None:
 
 
 def check_rdma(config: Config) -> None:
-    if config.transfer.protocol == "rdma" and not any(Path("/sys/class/infiniband").glob("*")):
-        raise UserError("transfer.protocol is rdma, but this machine has no RDMA device")
+    if config.transfer.protocol == "rdma":
+        usable_devices(config.transfer.devices)
 
 
 def check_device(config: Config, folder: Path) -> None:

@@ -5,21 +5,23 @@ import socket
 import time
 from collections.abc import Sequence
 from itertools import accumulate
-from pathlib import Path
 
 from cluster_api.channels import join_address
 from cluster_api.config.transfer import TransferConfig
 from cluster_api.errors import UserError
-from kv_transfer.mooncake.loopback import confine_listeners
+from kv_transfer.mooncake.loopback import confine_listeners, hasten_listener
 from kv_transfer.mooncake.native import import_mooncake, tcp_environment
+from kv_transfer.mooncake.rdma import require_rdma
 
 # Mooncake 0.3.13 fails above about 2,048 queued pieces.
 _MAX_PIECES = 1024
 _MAX_NAP_SECONDS = 0.02
+# Mooncake's handshake thread waits this long in each `accept`.
+_ACCEPT_SECONDS = 1.0
 
 
 class TransferError(Exception):
-    """A pull failed. The tokens are computed instead."""
+    """A pull failed."""
 
 
 class ReadWaitEstimator:
@@ -44,7 +46,7 @@ class ReadWaitEstimator:
 
 
 class MooncakeTransport:
-    """Owns one Transfer Engine, with its port and connections. Dropping it closes them.
+    """Owns one Transfer Engine, with its port and connections.
 
     One thread reads through it. Registered memory must outlive it.
     """
@@ -53,23 +55,33 @@ class MooncakeTransport:
         self._naps = ReadWaitEstimator() if may_sleep and config.protocol == "tcp" else None
         self._maps_peers = config.protocol == "nvlink_intra"
         self._mapped: set[str] = set()
-        if config.protocol == "rdma" and not any(Path("/sys/class/infiniband").glob("*")):
-            # Mooncake would fall back to TCP without a word.
-            raise UserError("transfer.protocol is rdma, but this machine has no RDMA device")
+        self._is_rdma = config.protocol == "rdma"
+        devices = require_rdma(config.devices) if self._is_rdma else config.devices
         if config.protocol == "tcp":
             os.environ.update(tcp_environment())
         if config.protocol == "nvlink_intra":
             os.environ.setdefault("MC_INTRANODE_NVLINK", "1")
-        # A read that its lane has given up on spins until this ends.
-        os.environ.setdefault("MC_TRANSFER_TIMEOUT", str(int(config.timeout_seconds) + 1))
+        # A read that its lane has given up on spins until this ends. Over RDMA, this is also how
+        # a read from a dead peer ends, so there it comes first. Mooncake takes at least 5.
+        seconds = int(config.timeout_seconds) + (-2 if self._is_rdma else 1)
+        os.environ.setdefault("MC_TRANSFER_TIMEOUT", str(seconds))
         self._engine = import_mooncake("engine").TransferEngine()
-        if self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, config.devices) != 0:
+        if self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, devices) != 0:
             raise UserError(f"Mooncake could not start its {config.protocol} transport on {host}")
         confine_listeners(host)
         self.endpoint = join_address(host, self._engine.get_rpc_port())
 
+    def close(self) -> None:
+        """No byte arrives after this. It takes a second, during which other threads run.
+
+        Mooncake's destructor holds the GIL while it waits for its handshake thread.
+        """
+        hasten_listener(self._engine.get_rpc_port())
+        time.sleep(_ACCEPT_SECONDS + 0.05)
+        del self._engine
+
     def holds_dead_memory(self) -> bool:
-        """Whether it keeps a dead peer's cache allocated, which only dropping it frees.
+        """Whether it keeps a dead peer's cache allocated, which only closing it frees.
 
         The same-host transport maps a peer's GPU memory, and never unmaps it.
         """
@@ -77,7 +89,11 @@ class MooncakeTransport:
 
     def register(self, address: int, num_bytes: int) -> None:
         if self._engine.register_memory(address, num_bytes) != 0:
-            raise UserError(f"Mooncake could not register {num_bytes} bytes")
+            hint = " for RDMA: run `baton doctor`" if self._is_rdma else ""
+            raise UserError(f"Mooncake could not register {num_bytes} bytes{hint}")
+
+    def unregister(self, address: int) -> None:
+        self._engine.unregister_memory(address)
 
     def read(self, endpoint: str, target: int, pieces: Sequence[tuple[int, int]]) -> None:
         """Fill registered memory from `target` on. After an error, bytes may still arrive."""

@@ -79,7 +79,8 @@ class PeerPull:
         started, memory = time.perf_counter(), self._memory
         place = memory.rank, memory.num_ranks
         reads = plan_reads(memory.layout, offer, *place, self._job.copied.stop, self._window_bytes)
-        futures = [self._lanes.submit(read, partial(self._accept, read)) for read in reads]
+        peer = offer.shards[0].endpoint
+        futures = [self._lanes.submit(read, partial(self._accept, read), peer) for read in reads]
         wait(futures, return_when=FIRST_EXCEPTION)
         begun = [future for future in futures if not future.cancel()]
         wait(begun)

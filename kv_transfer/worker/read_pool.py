@@ -1,160 +1,177 @@
-"""The threads that read from peers, and the memory that they read into.
+"""Sharing the read lanes out among peers, so that a peer's failure costs only its own pulls."""
 
-Bytes never land in the cache directly. A frozen peer can wake and finish a read long after it
-failed, so each read goes to a staging buffer, which a failure quarantines. Each lane has a
-transport of its own: a call to a frozen peer blocks its transport for up to a minute.
-"""
-
-import contextlib
-import queue
+import logging
 import threading
 import time
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from cluster_api.config.transfer import TransferConfig
-from kv_transfer.mooncake.transport import MooncakeTransport, TransferError
+from cluster_api.errors import UserError
+from kv_transfer.mooncake.transport import TransferError
+from kv_transfer.worker.lane import LaneState, ReadLane, ReadTask
 from kv_transfer.worker.reads import Read
 
+logger = logging.getLogger(__name__)
+
 _WATCH_SECONDS = 0.1
-_IDLE_SECONDS = 1.0
-
-
-@dataclass
-class _Task:
-    read: Read
-    consume: Callable[[Tensor], None]
-    done: Future[None] = field(default_factory=Future)
-    deadline: float = 0.0
-
-
-@dataclass(eq=False)
-class _Lane:
-    reading: _Task | None = None
-    is_ready: bool = False
-    is_stuck: bool = False
-    quarantine: list[Tensor] = field(default_factory=list)
+_REBUILD_SECONDS = 2.0
+_IN_SERVICE = (LaneState.STARTING, LaneState.IDLE, LaneState.READING, LaneState.CONSUMING)
 
 
 class StagedReadPool:
-    """Owns the lanes: each is a thread with a transport and a staging buffer.
+    """Owns the lanes, and each peer's waiting reads. Any thread may submit.
 
-    Any thread may submit. Every read's future ends, and a buffer that a failed read may still
-    write to is never used again.
+    What must stay true:
+    - Every read's future ends.
+    - A peer never holds more than its share of lanes, in use and in quarantine together, and that
+      share is at most half of the quarantine.
+    - The last idle lane goes only to a peer that holds none.
+    - All lanes' buffers fit in `quarantine_bytes`, beyond those of a full set in service.
     """
 
     def __init__(
         self, config: TransferConfig, host: str, device: torch.device, window_bytes: int
     ) -> None:
+        """Returns once every lane is built. Raises UserError if one cannot be."""
         self._config, self._host, self._device = config, host, device
         self._window_bytes = window_bytes
-        self._tasks: queue.SimpleQueue[_Task] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._lanes: list[_Lane] = []
-        self._replenish()
+        num_quarantined = config.quarantine_bytes // window_bytes
+        self._num_in_service = config.num_lanes + 1
+        self._max_lanes = self._num_in_service + num_quarantined
+        self._peer_share = max(1, min(config.num_lanes, num_quarantined // 2))
+        self._changed = threading.Condition()
+        self._lanes: list[ReadLane] = []
+        self._waiting: dict[str, deque[ReadTask]] = {}
+        self._build_error, self._rebuild_at = "", 0.0
+        with self._changed:
+            self._replenish()
+            self._changed.wait_for(lambda: not self._in_state(LaneState.STARTING))
+            if self._build_error:
+                for lane in self._lanes:
+                    lane.inbox.put(None)
+                raise UserError(f"a read lane could not start: {self._build_error}")
         threading.Thread(target=self._watch, name="baton-lane-watch", daemon=True).start()
 
     @property
     def quarantined_bytes(self) -> int:
-        lanes = list(self._lanes)
-        return self._window_bytes * sum(len(lane.quarantine) + lane.is_stuck for lane in lanes)
+        return self._window_bytes * sum(lane.is_quarantined for lane in list(self._lanes))
 
-    def submit(self, read: Read, consume: Callable[[Tensor], None]) -> Future[None]:
-        """`consume` gets the bytes on a lane's thread, and never once the future has failed."""
-        task = _Task(read, consume)
-        self._tasks.put(task)
+    def submit(self, read: Read, consume: Callable[[Tensor], None], peer: str = "") -> Future[None]:
+        """`consume` gets the bytes on a lane's thread, and never once the future has failed.
+
+        `peer` names the worker, if it has several endpoints: its ranks fail together.
+        """
+        task = ReadTask(read, consume, peer or read.endpoint)
+        with self._changed:
+            self._waiting.setdefault(task.peer, deque()).append(task)
+            self._dispatch()
         return task.done
 
-    def _has_room(self) -> bool:
-        return self.quarantined_bytes + self._window_bytes <= self._config.quarantine_bytes
+    # For the lanes, on their own threads.
+
+    def on_idle(self, lane: ReadLane) -> None:
+        with self._changed:
+            lane.state, lane.task = LaneState.IDLE, None
+            self._changed.notify_all()
+            self._dispatch()
+
+    def on_read(self, lane: ReadLane, error: str) -> bool:
+        with self._changed:
+            if lane.state is LaneState.READING and not error:
+                lane.state = LaneState.CONSUMING
+                return True
+            if lane.state is LaneState.READING:
+                self._fail(lane, error)
+            lane.state = LaneState.CLOSING
+            self._replenish()
+            return False
+
+    def may_retire(self, lane: ReadLane) -> bool:
+        with self._changed:
+            if lane.state is LaneState.IDLE:
+                lane.state = LaneState.CLOSING
+                self._replenish()
+            return lane.state is LaneState.CLOSING
+
+    def on_closed(self, lane: ReadLane, error: str) -> None:
+        with self._changed:
+            self._lanes.remove(lane)
+            if lane.state is LaneState.STARTING:
+                logger.warning("a read lane could not start: %s", error)
+                self._build_error, self._rebuild_at = error, time.monotonic() + _REBUILD_SECONDS
+            self._changed.notify_all()
+            self._dispatch()
+
+    # With the lock held.
+
+    def _in_state(self, *states: LaneState) -> list[ReadLane]:
+        return [lane for lane in self._lanes if lane.state in states]
+
+    def _dispatch(self) -> None:
+        """The peer that holds the fewest lanes goes first, and equals take turns."""
+        idle = self._in_state(LaneState.IDLE)
+        held = Counter(lane.task.peer for lane in self._lanes if lane.task)
+        while idle and self._waiting:
+            peer = min(self._waiting, key=held.__getitem__)
+            if held[peer] >= (self._peer_share if len(idle) > 1 else 1):
+                return
+            tasks = self._waiting.pop(peer)
+            task = tasks.popleft()
+            if tasks:
+                self._waiting[peer] = tasks
+            if task.done.set_running_or_notify_cancel():
+                task.deadline = time.monotonic() + self._config.timeout_seconds
+                lane = idle.pop(0)
+                lane.state, lane.task = LaneState.READING, task
+                lane.inbox.put(task)
+                held[peer] += 1
+
+    def _fail(self, lane: ReadLane, reason: str) -> None:
+        """The peer's waiting reads would each cost another lane, so they fail too."""
+        assert lane.task is not None
+        lane.state = LaneState.STUCK
+        self._refuse(lane.task.peer, reason)
+        lane.task.done.set_exception(TransferError(reason))
+
+    def _refuse(self, peer: str, reason: str) -> None:
+        for task in self._waiting.pop(peer, ()):
+            if task.done.set_running_or_notify_cancel():
+                task.done.set_exception(TransferError(reason))
 
     def _replenish(self) -> None:
-        while sum(not lane.is_stuck for lane in self._lanes) < self._config.num_lanes:
-            if any(lane.is_stuck for lane in self._lanes) and not self._has_room():
-                return
-            lane = _Lane()
+        if time.monotonic() < self._rebuild_at:
+            return
+        num_missing = self._num_in_service - len(self._in_state(*_IN_SERVICE))
+        for _ in range(min(num_missing, self._max_lanes - len(self._lanes))):
+            lane = ReadLane(self, self._config, self._host, self._device, self._window_bytes)
             self._lanes.append(lane)
-            threading.Thread(target=self._run, args=(lane,), name="baton-lane", daemon=True).start()
+            threading.Thread(target=lane.run, name="baton-lane", daemon=True).start()
+
+    def _refuse_hopeless(self) -> None:
+        """Fail the reads that could only wait for a frozen peer, or for a lane that will not start."""
+        stuck = Counter(lane.task.peer for lane in self._in_state(LaneState.STUCK) if lane.task)
+        num_serving = len(self._in_state(*_IN_SERVICE))
+        is_unbuilt = time.monotonic() < self._rebuild_at
+        has_no_more = is_unbuilt or not self._in_state(LaneState.CLOSING)
+        for peer in list(self._waiting):
+            if has_no_more and not num_serving:
+                why = f"no lane could start: {self._build_error}"
+                self._refuse(peer, why if is_unbuilt else "every lane is waiting on a frozen peer")
+            elif stuck[peer] >= (1 if has_no_more and num_serving == 1 else self._peer_share):
+                self._refuse(peer, f"{peer} has not answered earlier reads")
 
     def _watch(self) -> None:
         """Mooncake's calls cannot be interrupted, so a late one is left behind with its lane."""
         while True:
             time.sleep(_WATCH_SECONDS)
-            with self._lock:
-                for lane in self._lanes:
-                    if (task := lane.reading) and time.monotonic() > task.deadline:
-                        lane.reading, lane.is_stuck = None, True
-                        task.done.set_exception(TransferError(f"{task.read.endpoint} timed out"))
+            with self._changed:
+                for lane in self._in_state(LaneState.READING):
+                    if lane.task and time.monotonic() > lane.task.deadline:
+                        self._fail(lane, f"{lane.task.read.endpoint} timed out")
                 self._replenish()
-                if all(lane.is_stuck for lane in self._lanes):
-                    self._refuse_waiting("every lane is waiting on a frozen peer")
-
-    def _refuse_waiting(self, reason: str) -> None:
-        with contextlib.suppress(queue.Empty):
-            while task := self._tasks.get_nowait():
-                if task.done.set_running_or_notify_cancel():
-                    task.done.set_exception(TransferError(reason))
-
-    def _run(self, lane: _Lane) -> None:
-        try:
-            if self._device.type == "cuda":
-                torch.cuda.set_device(self._device)
-                torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
-            with torch.inference_mode():
-                # The transport lives only in this call, so it is gone before its buffers are.
-                self._serve(lane, MooncakeTransport(self._config, self._host))
-        finally:
-            with self._lock:
-                self._lanes.remove(lane)
-                can_read = any(each.is_ready and not each.is_stuck for each in self._lanes)
-                if not (lane.is_ready or can_read):
-                    self._refuse_waiting("no lane could start")
-
-    def _serve(self, lane: _Lane, transport: MooncakeTransport) -> None:
-        """Returns when this lane's transport should be renewed."""
-        staging = self._allocate(transport)
-        lane.is_ready = True
-        while not transport.holds_dead_memory():
-            try:
-                task = self._tasks.get(timeout=_IDLE_SECONDS)
-            except queue.Empty:
-                continue
-            if not task.done.set_running_or_notify_cancel():
-                continue
-            task.deadline = time.monotonic() + self._config.timeout_seconds
-            lane.reading, failure = task, None
-            try:
-                transport.read(task.read.endpoint, staging.data_ptr(), task.read.pieces)
-            except TransferError as error:
-                failure = str(error)
-            except Exception as error:
-                failure = repr(error)
-            with self._lock:
-                lane.reading = None
-                if lane.is_stuck or failure:
-                    lane.quarantine.append(staging)
-                if lane.is_stuck:
-                    return
-            if failure:
-                task.done.set_exception(TransferError(failure))
-                if not self._has_room():
-                    return
-                staging = self._allocate(transport)
-                continue
-            try:
-                task.consume(staging[: task.read.num_bytes])
-                task.done.set_result(None)
-            except Exception as error:
-                task.done.set_exception(error.with_traceback(None))
-
-    def _allocate(self, transport: MooncakeTransport) -> Tensor:
-        if self._device.type == "cuda" and self._config.protocol == "tcp":
-            staging = torch.empty(self._window_bytes, dtype=torch.uint8, pin_memory=True)
-        else:
-            staging = torch.empty(self._window_bytes, dtype=torch.uint8, device=self._device)
-        transport.register(staging.data_ptr(), self._window_bytes)
-        return staging
+                self._refuse_hopeless()

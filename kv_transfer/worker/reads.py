@@ -32,6 +32,12 @@ class Read:
     """Remote addresses and lengths."""
     checksums: NDArray[np.uint64]
 
+    @classmethod
+    def of_range(cls, endpoint: str, address: int, num_bytes: int) -> "Read":
+        """Plain bytes, which the caller checks."""
+        cell = Cell(0, range(1), range(1), num_bytes)
+        return cls(endpoint, [cell], [(address, num_bytes)], np.empty(0, np.uint64))
+
     @property
     def num_bytes(self) -> int:
         return sum(cell.num_bytes for cell in self.cells)
