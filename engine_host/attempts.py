@@ -25,6 +25,8 @@ class EngineAttempts:
 
     def submit(self, session: RouterSession, prepared: PreparedRequest) -> None:
         attempt = EngineAttempt(session, prepared, AttemptTrace(prepared.arrival, prepared.state))
+        if pull := prepared.state.pull:
+            attempt.max_fallback_tokens = pull.max_fallback_tokens
         self._attempts[prepared.request.request_id] = attempt
         if (output := prepared.role.start(attempt)) is not None:
             self.deliver(output)
@@ -67,5 +69,16 @@ class EngineAttempts:
     def deliver_pull(self, result: PullResult) -> None:
         metrics.record_pull(result)
         if attempt := self._attempts.get(result.attempt_id):
+            result.is_given_up = result.outcome == PullResult.FAILED and self._is_too_long(attempt)
             attempt.session.report.pulls.append(result)
             attempt.trace.on_pull(result)
+            if result.is_given_up:
+                self.abort(result.attempt_id)
+
+    def _is_too_long(self, attempt: EngineAttempt) -> bool:
+        """Whether computing what its pull did not bring would hold up the streams here."""
+        request, snapshots = attempt.prepared.request, self._engine.snapshots
+        if not attempt.max_fallback_tokens or request.request_id not in snapshots.states:
+            return False
+        start = snapshots.foresee_start(request, request.num_tokens - 1)
+        return request.num_tokens - start.num_tokens > attempt.max_fallback_tokens

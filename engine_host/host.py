@@ -121,6 +121,8 @@ class EngineHost:
             case "release":
                 session.lease_ids.discard(command.release)
                 self._snapshots.end_lease(command.release)
+            case "renew":
+                self._snapshots.renew_lease(command.renew, time.monotonic())
             case "offer":
                 self._snapshots.add_peer_offer(command.offer)
             case "keep":
@@ -156,6 +158,7 @@ class EngineHost:
         if self._obey_inbox(wait_seconds):
             self._num_idle_steps = 0
         metrics.EXPIRED_LEASES.inc(len(self._snapshots.expire_leases(time.monotonic())))
+        self._collect_transfers()  # so that an attempt which gives up is not in this step
         if self._engine.has_work:
             self._step()
         self._collect_transfers()

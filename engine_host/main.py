@@ -45,6 +45,10 @@ def run_worker(
     try:
         hello = engine.describe()
         hello.role, hello.pid, hello.metrics_url = profile.role, os.getpid(), metrics_url
+        hello.lease_seconds, hello.transport = (
+            config.transfer.lease_seconds,
+            config.transfer.protocol,
+        )
         hello.max_prefill_share = config.decode.prefill_share
         if config.telemetry.vllm_metrics:
             vllm_metrics = VllmMetrics(engine.vllm_config)

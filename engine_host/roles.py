@@ -42,6 +42,8 @@ class EngineAttempt:
     session: RouterSession
     prepared: PreparedRequest
     trace: AttemptTrace
+    max_fallback_tokens: int = 0
+    """Of its pull, which the request's state forgets once it has ended."""
     has_answered: bool = False
     length_limit: int = 0
     """Once suspended: the length, prompt included, at which it would really have ended."""

@@ -59,6 +59,7 @@ class Command(_message.Message):
     CANARY_FIELD_NUMBER: _builtins.int
     DISTRUST_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
+    RENEW_FIELD_NUMBER: _builtins.int
     abort: _builtins.str
     """An attempt's id. Nothing more is reported for it."""
     suspend: _builtins.str
@@ -79,6 +80,8 @@ class Command(_message.Message):
     """Answer the canary prompt. Every router gets the result."""
     distrust: _builtins.str
     """A worker's id. Drop what it wrote to the pool; that worker also drops what it has parked."""
+    renew: _builtins.str
+    """A lease's id. Its time starts again."""
     @_builtins.property
     def submit(self) -> Global___Submit: ...
     @_builtins.property
@@ -106,12 +109,13 @@ class Command(_message.Message):
         canary: _builtins.bool = ...,
         distrust: _builtins.str = ...,
         keep: Global___Keep | None = ...,
+        renew: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust", "keep"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust", "keep", "renew"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -151,9 +155,12 @@ class Submit(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     EXPORT_LEASE_ID_FIELD_NUMBER: _builtins.int
     PULL_FIELD_NUMBER: _builtins.int
+    IS_PROBE_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     export_lease_id: _builtins.str
     """If set, compute all tokens but the last, offer them under this lease, and sample nothing."""
+    is_probe: _builtins.bool
+    """A test of the fabric: it parks nothing, and is in no token count."""
     @_builtins.property
     def request(self) -> _generation_pb2.GenerateRequest: ...
     @_builtins.property
@@ -167,10 +174,11 @@ class Submit(_message.Message):
         request: _generation_pb2.GenerateRequest | None = ...,
         export_lease_id: _builtins.str = ...,
         pull: Global___Pull | None = ...,
+        is_probe: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pull", b"pull", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "export_lease_id", b"export_lease_id", "pull", b"pull", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "export_lease_id", b"export_lease_id", "is_probe", b"is_probe", "pull", b"pull", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -182,18 +190,22 @@ class Pull(_message.Message):
 
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    MAX_FALLBACK_TOKENS_FIELD_NUMBER: _builtins.int
     num_tokens: _builtins.int
     source: _generation_pb2.Reuse.Source.ValueType
     """PEER: offers follow, under a lease with the attempt's id. POOL: the worker looks there."""
+    max_fallback_tokens: _builtins.int
+    """If the pull fails, give the attempt up sooner than compute more tokens than this. 0: no limit."""
     def __init__(
         self,
         *,
         num_tokens: _builtins.int = ...,
         source: _generation_pb2.Reuse.Source.ValueType = ...,
+        max_fallback_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_tokens", b"num_tokens", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_fallback_tokens", b"max_fallback_tokens", "num_tokens", b"num_tokens", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -345,6 +357,26 @@ class Hello(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ModelIdentityEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     WORKER_ID_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
@@ -362,6 +394,9 @@ class Hello(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     MAX_PREFILL_SHARE_FIELD_NUMBER: _builtins.int
     FIRST_CANARY_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    MODEL_IDENTITY_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """Changes with every start."""
     role: _builtins.str
@@ -380,6 +415,10 @@ class Hello(_message.Message):
     """Data-parallel ranks that step together share this."""
     max_prefill_share: _builtins.float
     """While it has streams, steps with a prompt take at most this share of its time."""
+    lease_seconds: _builtins.float
+    """A lease that is not renewed ends after this long."""
+    transport: _builtins.str
+    """The transport of its pulls."""
     @_builtins.property
     def traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Workers exchange snapshots only if all of these are equal."""
@@ -391,6 +430,10 @@ class Hello(_message.Message):
     @_builtins.property
     def first_canary(self) -> Global___Canary:
         """As answered during warm-up."""
+
+    @_builtins.property
+    def model_identity(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What it must share with the gateways: the tokenizer, the architecture and vLLM's version."""
 
     def __init__(
         self,
@@ -412,10 +455,13 @@ class Hello(_message.Message):
         devices: _abc.Iterable[_builtins.str] | None = ...,
         max_prefill_share: _builtins.float = ...,
         first_canary: Global___Canary | None = ...,
+        lease_seconds: _builtins.float = ...,
+        transport: _builtins.str = ...,
+        model_identity: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["first_canary", b"first_canary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "devices", b"devices", "failure_domain", b"failure_domain", "first_canary", b"first_canary", "max_prefill_share", b"max_prefill_share", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "max_tokens", b"max_tokens", "metrics_url", b"metrics_url", "pid", b"pid", "role", b"role", "row_bytes_per_token", b"row_bytes_per_token", "state_bytes", b"state_bytes", "tensor_parallel_size", b"tensor_parallel_size", "traits", b"traits", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "devices", b"devices", "failure_domain", b"failure_domain", "first_canary", b"first_canary", "lease_seconds", b"lease_seconds", "max_prefill_share", b"max_prefill_share", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "max_tokens", b"max_tokens", "metrics_url", b"metrics_url", "model_identity", b"model_identity", "pid", b"pid", "role", b"role", "row_bytes_per_token", b"row_bytes_per_token", "state_bytes", b"state_bytes", "tensor_parallel_size", b"tensor_parallel_size", "traits", b"traits", "transport", b"transport", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -512,6 +558,7 @@ class PullResult(_message.Message):
     MOVED_BYTES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    IS_GIVEN_UP_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     outcome: Global___PullResult.Outcome.ValueType
     error: _builtins.str
@@ -519,6 +566,8 @@ class PullResult(_message.Message):
     seconds: _builtins.float
     """Spent moving and checking, not waiting for offers."""
     source: _generation_pb2.Reuse.Source.ValueType
+    is_given_up: _builtins.bool
+    """The attempt has ended, because of `Pull.max_fallback_tokens`. Nothing more is reported for it."""
     def __init__(
         self,
         *,
@@ -528,10 +577,11 @@ class PullResult(_message.Message):
         moved_bytes: _builtins.int = ...,
         seconds: _builtins.float = ...,
         source: _generation_pb2.Reuse.Source.ValueType = ...,
+        is_given_up: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "error", b"error", "moved_bytes", b"moved_bytes", "outcome", b"outcome", "seconds", b"seconds", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "error", b"error", "is_given_up", b"is_given_up", "moved_bytes", b"moved_bytes", "outcome", b"outcome", "seconds", b"seconds", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

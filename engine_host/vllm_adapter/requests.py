@@ -76,6 +76,7 @@ class RequestBuilder:
             rungs=plan_rungs(len(prompt), self._loose_ladder),
             pull=submit.pull if submit.HasField("pull") else None,
             export_lease_id=submit.export_lease_id,
+            is_probe=submit.is_probe,
         )
         return PreparedRequest(request, state, role, keys.at(len(tokens) - 1), arrival)
 

@@ -7,6 +7,7 @@ from typing import Any
 from cluster_api.errors import UserError
 from kv_transfer.mooncake.loopback import confine_listeners
 from kv_transfer.mooncake.native import import_mooncake
+from kv_transfer.mooncake.rdma import require_rdma
 
 _SCRATCH_BYTES = 1 << 20
 
@@ -33,6 +34,8 @@ def connect(
     os.environ.pop("MC_INTRANODE_NVLINK", None)
     if protocol == "tcp":
         os.environ["MC_FORCE_TCP"] = "1"
+    else:
+        devices = require_rdma(devices)
     os.environ.setdefault("MC_STORE_CLIENT_METRIC", "0")
     os.environ.setdefault("MC_YLT_LOG_LEVEL", "critical")
     store = import_mooncake("store").MooncakeDistributedStore()

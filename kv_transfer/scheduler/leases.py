@@ -37,6 +37,11 @@ class Leases:
         lease.blocks |= added
         lease.expires_at = now + self._lease_seconds
 
+    def renew(self, lease_id: str, now: float) -> None:
+        """Harmless if the lease has ended or never began."""
+        if lease := self._leases.get(lease_id):
+            lease.expires_at = now + self._lease_seconds
+
     def release(self, lease_id: str) -> None:
         """Harmless if the lease has ended or never began."""
         if lease := self._leases.pop(lease_id, None):

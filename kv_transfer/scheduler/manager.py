@@ -261,6 +261,9 @@ class SnapshotManager:
             if state.export_lease_id == lease_id:
                 state.export_lease_id = ""
 
+    def renew_lease(self, lease_id: str, now: float) -> None:
+        self.offers.leases.renew(lease_id, now)
+
     def expire_leases(self, now: float) -> list[str]:
         return self.offers.expire(now)
 

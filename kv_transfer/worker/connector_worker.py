@@ -15,6 +15,7 @@ from kv_transfer.pool.worker import PoolWorker
 from kv_transfer.worker.memory import CacheMemory
 from kv_transfer.worker.pull import PeerPull
 from kv_transfer.worker.read_pool import StagedReadPool
+from kv_transfer.worker.readiness import check_own_read, with_nearest_devices
 from kv_transfer.worker.reads import min_window_bytes
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class SnapshotConnectorWorker:
     """
 
     def __init__(self, config: Config, memory: CacheMemory, fingerprint: str) -> None:
+        config = with_nearest_devices(config, memory.device)
         self._memory, self._fingerprint = memory, fingerprint
         self._progress_listeners: list[Callable[[], None]] = []
         self._server = MooncakeTransport(config.transfer, config.reachable_host)
@@ -37,6 +39,7 @@ class SnapshotConnectorWorker:
         self._lanes = StagedReadPool(
             config.transfer, config.reachable_host, memory.device, self._window_bytes
         )
+        check_own_read(config.transfer, self._server, self._lanes, memory.device)
         self._pool: PoolWorker | None = None
         if config.pool.is_used:
             self._pool = PoolWorker(config, memory, fingerprint, self._on_progress)

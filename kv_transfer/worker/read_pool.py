@@ -54,6 +54,7 @@ class StagedReadPool:
             if self._build_error:
                 for lane in self._lanes:
                     lane.inbox.put(None)
+                self._changed.wait_for(lambda: not self._lanes)
                 raise UserError(f"a read lane could not start: {self._build_error}")
         threading.Thread(target=self._watch, name="baton-lane-watch", daemon=True).start()
 
@@ -153,7 +154,7 @@ class StagedReadPool:
             threading.Thread(target=lane.run, name="baton-lane", daemon=True).start()
 
     def _refuse_hopeless(self) -> None:
-        """Fail the reads that could only wait for a frozen peer, or for a lane that will not start."""
+        """Fail the reads that could only wait for a frozen peer, or for a lane to be built."""
         stuck = Counter(lane.task.peer for lane in self._in_state(LaneState.STUCK) if lane.task)
         num_serving = len(self._in_state(*_IN_SERVICE))
         is_unbuilt = time.monotonic() < self._rebuild_at

@@ -36,7 +36,10 @@ RUNNING = Gauge("baton_running_requests", "Requests that have arrived and not en
 QUEUED = Gauge("baton_queued_requests", "Requests that wait for a place")
 PLACEMENTS = _counter("baton_placements", "Plans carried out", "path", ("local", "disaggregated"))
 FAILOVERS = _counter(
-    "baton_failovers", "Requests placed again", "reason", ("worker_lost", "unhealthy", "drain")
+    "baton_failovers",
+    "Requests placed again",
+    "reason",
+    ("worker_lost", "unhealthy", "drain", "pull_failed"),
 )
 CACHED_TOKENS = _counter(
     "baton_cached_tokens", "Prompt tokens that nobody computed", "source", ("local", "peer", "pool")

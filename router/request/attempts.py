@@ -33,8 +33,10 @@ class RequestAttempts:
         """The prefill worker until its attempt ends, then the decode worker."""
         return next(iter(self.workers.values()), None)
 
-    def submit_plan(self, plan: Plan, request: pb.GenerateRequest) -> None:
+    def submit_plan(self, plan: Plan, request: pb.GenerateRequest, may_give_up: bool) -> None:
+        """With `may_give_up`, the decode worker computes at most one step for a failed pull."""
         workers, self.decode_id = self._fleet.workers, _new_id()
+        max_fallback_tokens = workers[plan.decode].hello.max_step_tokens if may_give_up else 0
         first = Submit(attempt_id=_new_id() if plan.prefill else self.decode_id, request=request)
         if plan.source:
             first.pull.num_tokens = plan.source.snapshot.num_tokens
@@ -48,9 +50,12 @@ class RequestAttempts:
             # Sent now, so that the decode worker reserves memory and pulls rows as they come.
             num_tokens = len(request.packed_token_ids) // 4 + len(request.output_token_ids)
             pull = Pull(num_tokens=num_tokens - 1, source=pb.Reuse.PEER)
+            pull.max_fallback_tokens = max_fallback_tokens
             second = Submit(attempt_id=self.decode_id, request=request, pull=pull)
             self._submit(second, workers[plan.decode])
         else:
+            if plan.source:
+                first.pull.max_fallback_tokens = max_fallback_tokens
             self._submit(first, workers[plan.decode])
 
     def forward_offer(self, offer: Offer) -> None:
@@ -71,8 +76,19 @@ class RequestAttempts:
             del worker.leases[lease_id]
             worker.send(Command(release=lease_id))
 
+    @property
+    def renewal_seconds(self) -> float:
+        """How soon its leases need renewing, or 0 if they never do."""
+        return min((each.hello.lease_seconds for each in self.leases.values()), default=0.0) / 3
+
+    def renew_leases(self) -> None:
+        """Not between two workers that only wait: each may need the memory that the other pins."""
+        for lease_id, source in self.leases.items():
+            if not (_only_waits(source) and _only_waits(self.workers[lease_id])):
+                source.send(Command(renew=lease_id))
+
     def fail_lease(self, lease_id: str, reason: str) -> None:
-        """The worker that was to pull computes the tokens instead."""
+        """Its pull fails."""
         self.release(lease_id)
         self.forward_offer(Offer(lease_id=lease_id, error=reason))
 
@@ -96,6 +112,10 @@ class RequestAttempts:
     def _lease(self, lease_id: str, worker: WorkerHandle) -> WorkerHandle:
         self.leases[lease_id], worker.leases[lease_id] = worker, self._listener
         return worker
+
+
+def _only_waits(worker: WorkerHandle) -> bool:
+    return worker.load.num_waiting > 0 and worker.load.num_running == 0
 
 
 def _new_id() -> str:

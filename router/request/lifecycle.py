@@ -3,7 +3,7 @@
     NEW --> WAITING --plan--> PREFILLING --> DECODING
              |  ^                 |             |
              v  |                 +------+------+
-          BACKING_OFF                    '--> WAITING, if its decode worker is lost or suspends it
+          BACKING_OFF                    '--> WAITING, if its decode worker is lost or lets it go
 
 A plan without a prefill worker skips PREFILLING. Any state leads to ENDED: by the last token, an
 error, a cancel, the deadline or a spent retry budget.
@@ -11,8 +11,9 @@ error, a cancel, the deadline or a spent retry budget.
     data flows:  source --offer--> prefill --offers--> decode --outputs--> client
 
 Source and prefill are both optional, and both only save time: if either fails, the next in line
-gets an offer with an error, and computes the tokens itself. If the decode worker fails, the request
-is placed again with the tokens that it has produced.
+gets an offer with an error. A prefill worker then computes the tokens itself. A decode worker does
+so only if they are few, and otherwise gives the request up. Then, or if the decode worker fails, the
+request is placed again with the tokens that it has produced.
 """
 
 import asyncio
@@ -27,6 +28,7 @@ from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import Command, PullResult
 from cluster_api.tokens import Token, as_output
 from router.request.attempts import RequestAttempts
+from router.request.failed_pulls import FailedPulls
 from router.request.first_token import FirstTokenStats
 from router.request.observer import LifecycleObserver, MoveReason
 from router.request.retry_budget import RetryBudget
@@ -92,6 +94,8 @@ class RequestLifecycle:
         self._ticket = Ticket(request, self._on_plan, self._on_refusal)
         self._attempts, self._budget = RequestAttempts(self, fleet), RetryBudget()
         self._first_token = FirstTokenStats(request, self._clock.time())
+        self._failed_pulls = FailedPulls()
+        self._renewal: Timer | None = None
         self._deadline: Timer | None = None
         self._retry: Timer | None = None
         self._retry_until = float("-inf")
@@ -122,7 +126,6 @@ class RequestLifecycle:
 
     def _submit(self) -> None:
         self.state = RequestState.WAITING
-        self._ticket.is_suspect = not self._budget.is_whole
         self._dispatcher.submit(self._ticket)
 
     def _back_off(self, seconds: float, then: Callable[[], None]) -> None:
@@ -133,7 +136,9 @@ class RequestLifecycle:
         self.state = RequestState.PREFILLING if plan.prefill else RequestState.DECODING
         self._computing_since = self._clock.time()
         self._first_token.on_placed(self._computing_since)
-        self._attempts.submit_plan(plan, self._request)
+        self._failed_pulls.on_plan(plan)
+        self._attempts.submit_plan(plan, self._request, self._failed_pulls.may_give_up)
+        self._schedule_renewal()
         placement = pb.Placement(
             prefill_worker=plan.prefill or plan.decode,
             decode_worker=plan.decode,
@@ -141,6 +146,17 @@ class RequestLifecycle:
             num_predicted_cached_tokens=plan.num_cached_tokens,
         )
         self._emit(pb.Output(request_id=self._request.request_id, placement=placement))
+
+    def _schedule_renewal(self) -> None:
+        """A lease ends with the attempt that pulls it, so it lasts while its receiver lives."""
+        if self._renewal:
+            self._renewal.cancel()
+        seconds = self._attempts.renewal_seconds
+        self._renewal = self._clock.call_later(seconds, self._renew) if seconds else None
+
+    def _renew(self) -> None:
+        self._attempts.renew_leases()
+        self._schedule_renewal()
 
     def _on_refusal(self, error: pb.Error) -> None:
         """A new request can be told to come back later. One that has begun cannot, so it waits."""
@@ -159,7 +175,11 @@ class RequestLifecycle:
         self._first_token.on_pull(result)
         self._observer.on_pull(attempts.workers[result.attempt_id].id, result)
         attempts.release(result.attempt_id)
-        if result.attempt_id == attempts.decode_id and result.outcome != PullResult.PULLED:
+        if result.is_given_up:
+            attempts.forget(result.attempt_id)
+            self._failed_pulls.on_given_up()
+            self._move("pull_failed")
+        elif result.attempt_id == attempts.decode_id and result.outcome != PullResult.PULLED:
             attempts.abort_all(keep=attempts.decode_id)
             if self.state is RequestState.PREFILLING:
                 self._on_prefill_over()
@@ -237,6 +257,9 @@ class RequestLifecycle:
     def _move(self, reason: MoveReason) -> None:
         self._attempts.abort_all()
         self._observer.on_move(reason)
+        # A decode worker that gives a request up has survived it, so another pair is safe to try.
+        self._ticket.is_suspect = not self._budget.is_whole and reason != "pull_failed"
+        self._ticket.avoided = self._failed_pulls.avoided
         self._retry_until = self._clock.time() + self._config.failover_seconds
         if self._budget.is_spent:
             self._back_off(_REJOIN_SECONDS, self._after_rejoin_wait)
@@ -248,6 +271,7 @@ class RequestLifecycle:
         if self._budget.is_spent:
             self._fail(pb.Error.INTERNAL, "two workers failed while running this request")
         else:
+            self._ticket.is_suspect = not self._budget.is_whole
             self._submit()
 
     def _fail(self, code: "pb.Error.Code.ValueType", message: str) -> None:
@@ -255,7 +279,7 @@ class RequestLifecycle:
 
     def _end(self, output: pb.Output) -> None:
         self.state, output.request_id = RequestState.ENDED, self._request.request_id
-        for timer in filter(None, (self._deadline, self._retry)):
+        for timer in filter(None, (self._deadline, self._retry, self._renewal)):
             timer.cancel()
         self._attempts.abort_all()
         self._emit(output)

@@ -109,6 +109,10 @@ class ClusterState:
         """The best plan as things stand. A new prompt enters the history."""
         keys, request = entry.keys, entry.ticket.request
         resumable = self.index.lookup(keys)
+        if avoided := entry.ticket.avoided:
+            resumable = {
+                holder: each for holder, each in resumable.items() if holder not in avoided
+            }
         if is_new:
             entry.seen = self.history.record(keys, max(resumable.values(), default=_NOTHING)[0])
         if entry.is_scored:
@@ -128,6 +132,11 @@ class ClusterState:
             # An answer goes on with the weights that began it, while any worker has them.
             same = {w.id for w in self.trackers if _weights(w) == entry.ticket.weights}
             views = [view for view in views if view.id in same] or views
+        if avoided:
+            others = [view for view in views if view.id not in avoided]
+            if not any(view.role == "decode" for view in others):
+                others += [view for view in views if view.role == "decode"]
+            views = others or views
         return placement, place(views, placement, self._config, draining)
 
     def reserve(self, entry: QueueEntry, placement: PlacementRequest, plan: Plan) -> None:

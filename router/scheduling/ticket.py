@@ -23,6 +23,8 @@ class Ticket:
     """Those of the worker that it was last placed on."""
     is_suspect: bool = False
     """A worker has died under it, so it goes to one worker: a pair could make that three."""
+    avoided: frozenset[str] = frozenset()
+    """The workers, or the pool, at either end of its pulls that failed again and again."""
 
     @property
     def is_admitted(self) -> bool:

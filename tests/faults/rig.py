@@ -17,6 +17,7 @@ from tests.support.programs import REPOSITORY
 from tests.support.store import names_in
 
 STALL_SECONDS = 5
+LEASE_SECONDS = 6
 WORKERS = ("decode-0", "decode-1", "prefill-0")
 
 
@@ -29,6 +30,7 @@ class FaultRig(Cluster):
             "health.stall_seconds": STALL_SECONDS,
             "health.canary_seconds": 2,
             "health.failover_seconds": 30,
+            "transfer.lease_seconds": LEASE_SECONDS,
             "pool.idle_seconds": 0.5,
         }
         flags = [

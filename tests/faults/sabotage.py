@@ -16,7 +16,7 @@ from engine_host.attempts import EngineAttempts
 from engine_host.host import EngineHost
 from engine_host.vllm_adapter.engine import VllmEngine
 from k3_cpu.model.causal_lm import K3ForCausalLM
-from kv_transfer.mooncake.transport import MooncakeTransport
+from kv_transfer.mooncake.transport import MooncakeTransport, TransferError
 from kv_transfer.scheduler.pool_jobs import PoolJobScheduler
 from kv_transfer.worker.pull import PeerPull
 from tests.support.cluster import freeze
@@ -81,6 +81,10 @@ def read(original, *args):
                 freeze(int(pid))
             else:
                 os.kill(int(pid), int(number))
+        case ["fail", "a", "read"]:
+            for orders in ORDERS.parent.iterdir():  # one read in the whole cluster
+                orders.unlink(missing_ok=True)
+            raise TransferError("sabotaged")
         case ["slow", "reads"]:
             time.sleep(1)
     return original(*args)
@@ -89,6 +93,8 @@ def read(original, *args):
 @wrap(PeerPull, "run")
 def run(original, pull):
     """`zero state 0.5` clears the middle KDA layer's state, after the checksums have passed."""
+    if order().startswith("dawdle"):
+        time.sleep(float(order().split()[1]))
     report = original(pull)
     match order().split():
         case ["zero", "state", depth] if not report.error:

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.faults.rig import assert_undisturbed
+from tests.faults.rig import LEASE_SECONDS, assert_undisturbed
 from tests.support.answers import fresh_salt
 from tests.support.cluster import HOST, baton, free_port, wait_for
 
@@ -130,3 +130,26 @@ def test_bad_requests_and_aborts_mark_no_worker_unhealthy(rig):
 def test_worker_that_needs_absent_rdma_says_why_it_does_not_start():
     refused = baton("decode", f"--port={free_port()}", "--set=transfer.protocol=rdma")
     assert refused.returncode == 1 and "RDMA" in refused.stderr
+
+
+def test_long_handoff_that_fails_is_pulled_again(rig):
+    body = rig.body(length=1500, max_tokens=8)
+    expected, num_moves = (
+        rig.answer(body),
+        rig.metric("baton_failovers_total", reason="pull_failed"),
+    )
+    pulled_bytes = rig.metric("baton_worker_pulled_bytes_total")
+    rig.sabotage("fail a read", *DECODERS)
+    answer = rig.answer(body, "disaggregated")
+    assert_undisturbed(answer, expected)
+    assert rig.metric("baton_failovers_total", reason="pull_failed") == num_moves + 1
+    assert rig.metric("baton_worker_pulled_bytes_total") > pulled_bytes
+    rig.await_idle(5)
+
+
+def test_lease_lasts_while_its_receiver_reads_slowly(rig):
+    body = rig.body(length=200, max_tokens=8)
+    expected, expired = rig.answer(body), rig.metric("baton_worker_expired_leases_total")
+    rig.sabotage(f"dawdle {LEASE_SECONDS + 1}", *DECODERS)
+    assert_undisturbed(rig.answer(body, "disaggregated"), expected)
+    assert rig.metric("baton_worker_expired_leases_total") == expired

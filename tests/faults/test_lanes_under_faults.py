@@ -65,21 +65,18 @@ def test_peer_that_wakes_after_the_quarantine_writes_nothing(start_peer, monkeyp
     assert not abandoned.any()
 
 
-def test_transport_is_renewed_when_the_quarantine_is_full(start_peer):
-    lanes, dead, live = (
-        open_lanes(lanes=1, quarantine_bytes=3 * WINDOW),
-        start_peer(1),
-        start_peer(2),
-    )
+def test_lanes_that_a_dead_peer_ended_leave_no_thread_or_descriptor(start_peer):
+    lanes, dead, live = open_lanes(lanes=1), start_peer(1), start_peer(2)
     dead.kill()
     dead.wait()
-    sizes = []
-    for _ in range(7):
+    counts = []
+    for _ in range(4):
         with pytest.raises(TransferError):
             fetch(lanes, dead)
         assert (fetch(lanes, live) == 2).all()
-        sizes.append(lanes.quarantined_bytes // WINDOW)
-    assert sizes == [1, 2, 0, 1, 2, 0, 1]
+        wait_for(lambda: lanes.quarantined_bytes == 0, what="the end of the quarantine")
+        counts.append(psutil.Process().num_fds() + psutil.Process().num_threads())
+    assert counts[-1] <= counts[0] + 2
 
 
 def test_descriptors_level_off_over_50_000_transfers(start_peer):

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from kv_transfer.worker.reads import Cell, Read
+from kv_transfer.worker.reads import Read
 from tests.support.cluster import HOST
 
 WINDOW = 1 << 16
@@ -31,8 +31,7 @@ def peer_starter(num_bytes):
         command, pipe = [sys.executable, "-c", _PEER, str(byte)], subprocess.PIPE
         peers.append(peer := subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
         _, endpoint, address = next(line for line in peer.stdout if line.startswith("at ")).split()
-        cell = Cell(0, range(1), range(1), num_bytes)
-        peer.read = Read(endpoint, [cell], [(int(address), num_bytes)], None)
+        peer.read = Read.of_range(endpoint, int(address), num_bytes)
         return peer
 
     try:

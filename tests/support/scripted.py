@@ -24,6 +24,7 @@ def canary(*steps):
     return Canary(steps=[pb.Logprobs(token_ids=step, values=step.values()) for step in steps])
 
 
+STEP_TOKENS = 8
 GOOD_CANARY = canary({1: -0.5, 2: -2.0}, {3: -0.1, 4: -3.0})
 
 
@@ -64,6 +65,7 @@ class ScriptedWorker:
         self.attempts, self.leases = {}, set()
         self.hello = Hello(worker_id=name, role=role, first_canary=first_canary, traits=traits)
         self.hello.failure_domain = domain or name
+        self.hello.lease_seconds, self.hello.max_step_tokens = 30, STEP_TOKENS
         self.handle = WorkerHandle(f"{name}:1", self.hello, self.commands.append)
         fleet.join(self.handle)
         fleet.on_report(self.handle, Report(hello=self.hello))
@@ -101,7 +103,11 @@ class ScriptedWorker:
         if (attempt := self.attempts.get(attempt_id)) and attempt.is_pulling:
             attempt.is_pulling = False
             outcome = PullResult.PULLED if is_whole else PullResult.FAILED
-            self.reports.append(Report(pulls=[PullResult(attempt_id=attempt_id, outcome=outcome)]))
+            result, submit = PullResult(attempt_id=attempt_id, outcome=outcome), attempt.submit
+            num_tokens = len(submit.request.packed_token_ids) // 4
+            if not is_whole and 0 < submit.pull.max_fallback_tokens < num_tokens:
+                result.is_given_up = bool(self.attempts.pop(attempt_id))
+            self.reports.append(Report(pulls=[result]))
 
     def step(self):
         report = Report()
@@ -218,9 +224,9 @@ class Stage:
     def states(self):
         return {status.id: status.state for status in self.fleet.statuses()}
 
-    def ask(self, max_tokens=5, **fields):
+    def ask(self, max_tokens=5, prompt=(1, 2), **fields):
         client = ScriptedClient(max_tokens)
-        request = pb.GenerateRequest(request_id="r", packed_token_ids=pack_tokens([1, 2]), **fields)
+        request = pb.GenerateRequest(request_id="r", packed_token_ids=pack_tokens(prompt), **fields)
         request.sampling.max_tokens = max_tokens
         parts = request, self.fleet, self.dispatcher, client.receive
         client.life = RequestLifecycle(*parts, config=self.config, clock=self.clock)

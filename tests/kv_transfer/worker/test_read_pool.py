@@ -5,7 +5,8 @@ import signal
 import pytest
 
 from cluster_api.config.transfer import TransferConfig
-from kv_transfer.mooncake.transport import ReadWaitEstimator, TransferError
+from cluster_api.errors import UserError
+from kv_transfer.mooncake.transport import MooncakeTransport, ReadWaitEstimator, TransferError
 from tests.support.cluster import HOST, freeze, wait_for
 from tests.support.peers import WINDOW, peer_starter
 
@@ -40,9 +41,11 @@ def test_a_frozen_peer_fails_only_its_own_reads(lanes, start_peer, is_known):
     for _ in range(4 * is_known):
         assert values_in(lanes, frozen) == [1]
     freeze(frozen.pid)
-    with pytest.raises(TransferError):
-        values_in(lanes, frozen)
-    assert lanes.quarantined_bytes > 0
+    doomed = [lanes.submit(frozen.read, print) for _ in range(16)]
+    assert all(values_in(lanes, healthy) == [2] for _ in range(5))
+    assert not any(read.done() for read in doomed), "the healthy peer waited for the frozen one"
+    assert all(isinstance(read.exception(30), TransferError) for read in doomed)
+    assert 0 < lanes.quarantined_bytes <= CONFIG.quarantine_bytes / 2
     assert values_in(lanes, healthy) == [2]
 
     frozen.send_signal(signal.SIGCONT)
@@ -56,28 +59,31 @@ def test_reads_from_a_dead_peer_keep_the_quarantine_within_its_cap(lanes, start_
     assert values_in(lanes, dead) == [1]
     dead.kill()
     dead.wait()
-    for _ in range(8):
+    for _ in range(4):
         with pytest.raises(TransferError):
             values_in(lanes, dead)
-        assert lanes.quarantined_bytes <= CONFIG.quarantine_bytes + CONFIG.lanes * WINDOW
-    assert values_in(lanes, healthy) == [2]
+        assert lanes.quarantined_bytes <= CONFIG.quarantine_bytes / 2
+        assert values_in(lanes, healthy) == [2]
 
 
 @pytest.mark.engine
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_a_read_fails_while_no_lane_can_start_and_works_once_one_can(start_peer, monkeypatch):
+@pytest.mark.parametrize("fault", ["none", "changed bytes", "failed read"])
+def test_a_rank_is_ready_only_after_a_checked_read_of_its_own(lanes, monkeypatch, fault):
     import torch
 
-    from kv_transfer.worker import read_pool
+    from kv_transfer.worker.readiness import check_own_read
 
-    peer = start_peer(1)
-    with monkeypatch.context() as patch:
-        patch.setattr(read_pool, "MooncakeTransport", None)
-        lanes = read_pool.StagedReadPool(CONFIG, HOST, torch.device("cpu"), WINDOW)
-        with pytest.raises(TransferError, match="no lane could start"):
-            values_in(lanes, peer)
-    wait_for(lambda: all(lane.is_ready for lane in lanes._lanes) and lanes._lanes)
-    assert values_in(lanes, peer) == [1]
+    server = MooncakeTransport(CONFIG, HOST)
+    if fault == "none":
+        check_own_read(CONFIG, server, lanes, torch.device("cpu"))
+        assert lanes.quarantined_bytes == 0
+        return
+    owner, method = (
+        (MooncakeTransport, "read") if fault == "changed bytes" else (server, "register")
+    )
+    monkeypatch.setattr(owner, method, lambda *arguments: None)
+    with pytest.raises(UserError, match="a test read over tcp failed"):
+        check_own_read(CONFIG, server, lanes, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("read_seconds", [0.0002, 0.008])

@@ -30,12 +30,14 @@ class Lives(RuleBasedStateMachine):
 
     @initialize(decode=PICK, prefill=PICK, source=PICK)
     def begin(self, decode, prefill, source):
-        self.arrive(6, 0)
+        self.arrive(6, 0, 100)
         self.place(decode, prefill, source)
 
-    @rule(length=st.integers(1, 6), timeout=st.sampled_from([0, 0, 3]))
-    def arrive(self, length, timeout):
-        self.clients.append(self.stage.ask(length, timeout_seconds=timeout))
+    @rule(
+        length=st.integers(1, 6), timeout=st.sampled_from([0, 0, 3]), size=st.sampled_from([2, 100])
+    )
+    def arrive(self, length, timeout, size):
+        self.clients.append(self.stage.ask(length, [1] * size, timeout_seconds=timeout))
 
     @rule(decode=PICK, prefill=PICK, source=PICK)
     def place(self, decode, prefill, source):
