@@ -12,8 +12,8 @@ error, a cancel, the deadline or a spent retry budget.
 
 Source and prefill are both optional, and both only save time: if either fails, the next in line
 gets an offer with an error. A prefill worker then computes the tokens itself. A decode worker does
-so only if they are few, and otherwise gives the request up. Then, or if the decode worker fails, the
-request is placed again with the tokens that it has produced.
+so only if they are few, and otherwise gives the request up. Then, or if the decode worker fails,
+the request is placed again with the tokens that it has produced.
 """
 
 import asyncio
