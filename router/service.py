@@ -19,6 +19,7 @@ from router.admin import AdminCalls
 from router.autoscale.scaler import Autoscaler
 from router.observe.monitor import Monitor
 from router.request.lifecycle import RequestLifecycle
+from router.request_checks import check_request
 from router.scheduling.dispatcher import Dispatcher
 from router.workers.connections import WorkerConnections
 from router.workers.fleet import Fleet
@@ -31,7 +32,8 @@ _STATUS_CODES = {
     pb.Error.DEADLINE: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 _GATEWAY_FIELDS = {"engine_request", "media"}  # and `tenant`, which the guard checks and sets
-_MAX_TIMEOUT_SECONDS = 7 * 86_400
+# A status is a header. A client that gets over 8 KB of those reports RESOURCE_EXHAUSTED instead.
+_MAX_STATUS_CHARS = 500
 
 Lifecycles = dict[str, RequestLifecycle]
 
@@ -73,7 +75,8 @@ class RouterService(AdminCalls):
             async for outputs in outbox.batches():
                 for output in map(as_output, outputs):
                     if output.finish == pb.FINISH_ERROR:
-                        await context.abort(_STATUS_CODES[output.error.code], output.error.message)
+                        message = output.error.message[:_MAX_STATUS_CHARS]
+                        await context.abort(_STATUS_CODES[output.error.code], message)
                     yield output
                     if output.finish:
                         return
@@ -136,11 +139,14 @@ class RouterService(AdminCalls):
         lifecycles: Lifecycles,
         send: Callable[[pb.Output | Token], None],
     ) -> RequestLifecycle | None:
-        if problem := _normalise(request) or (
-            request.request_id in lifecycles and "request_id is in use"
-        ):
-            send(error_output(request.request_id, pb.Error.INVALID, problem))
+        try:
+            check_request(request, self._fleet)
+            if request.request_id in lifecycles:
+                raise ValueError("request_id is in use")
+        except ValueError as problem:
+            send(error_output(request.request_id, pb.Error.INVALID, str(problem)))
             return None
+        _normalise(request)
         meter = self._monitor.meter(request)
 
         def emit(output: pb.Output | Token) -> None:
@@ -157,18 +163,11 @@ class RouterService(AdminCalls):
         return lifecycle
 
 
-def _normalise(request: pb.GenerateRequest) -> str | None:
-    """Pack the prompt and fix the seed. Returns what is wrong with the request, if anything."""
-    if bool(request.token_ids) == bool(request.packed_token_ids):
-        return "give the prompt as either token_ids or packed_token_ids"
-    if len(request.packed_token_ids) % 4:
-        return "packed_token_ids must hold four bytes for each token"
-    if not 0 <= request.timeout_seconds <= _MAX_TIMEOUT_SECONDS:
-        return f"timeout_seconds must be from 0 to {_MAX_TIMEOUT_SECONDS}"
+def _normalise(request: pb.GenerateRequest) -> None:
+    """Pack the prompt and fix the seed."""
     if request.token_ids:
         request.packed_token_ids = pack_tokens(request.token_ids)
         request.ClearField("token_ids")
     if not request.sampling.HasField("seed"):
         # With a seed, any worker continues the answer as the first one would have.
         request.sampling.seed = secrets.randbits(62)
-    return None

@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 
+from cluster_api.errors import error_output
 from cluster_api.proto import generation_pb2 as pb
 
 _FINISHES = {
@@ -17,6 +18,10 @@ _FINISHES = {
 
 
 def to_output(given: EngineCoreOutput) -> pb.Output:
+    if given.finish_reason == FinishReason.ERROR and given.new_token_ids and not given.error:
+        # Only a grammar fails a request with a token: all were masked, and one was taken anyway.
+        problem = "no token satisfies the grammar together with the other sampling fields"
+        return error_output(given.request_id, pb.Error.INVALID, problem)
     output = pb.Output(
         request_id=given.request_id,
         token_ids=given.new_token_ids,

@@ -13,6 +13,7 @@ from cluster_api.config import Config
 from cluster_api.keys import PrefixKeys, unpack_tokens
 from cluster_api.proto.generation_pb2 import GenerateRequest, Sampling
 from cluster_api.proto.worker_pb2 import Submit
+from cluster_api.sampling import check_sizes, fit_to_runner
 from engine_host.roles import PreparedRequest, WorkerRoles
 from engine_host.traces import AttemptArrival
 from engine_host.vllm_adapter.engine import VllmEngine
@@ -52,6 +53,7 @@ class RequestBuilder:
         core_request.request_id, core_request.priority = submit.attempt_id, given.priority
         core_request.client_index = 0
         params = core_request.sampling_params
+        fit_to_runner(params, self._model.max_model_len - len(prompt))
         if not plan.is_answer_wanted:
             core_request.prompt_token_ids = tokens[: plan.num_prompt_tokens].view(np.int32)
             core_request.sampling_params = SamplingParams(max_tokens=1, temperature=0)
@@ -85,7 +87,9 @@ class RequestBuilder:
             raise ValueError("the prompt is empty")
         if len(tokens) >= self._model.max_model_len:
             limit = self._model.max_model_len
-            raise ValueError(f"{len(tokens)} tokens leave no room in a context of {limit}")
+            raise ValueError(
+                f"{len(tokens)} tokens leave no room in the maximum context length of {limit}"
+            )
         if tokens.max() >= self._model.get_vocab_size():
             raise ValueError(f"token id {tokens.max()} is out of vocabulary")
         if submit.HasField("pull") and not 0 < submit.pull.num_tokens < num_fed:
@@ -95,9 +99,13 @@ class RequestBuilder:
         if given.engine_request:
             core_request = self._decoder.decode(list(given.engine_request))
             core_request.prompt_token_ids = prompt.view(np.int32)
+            check_sizes(core_request.sampling_params)
+            # The gateway checked these against its own flags, which may differ from this engine's.
+            core_request.sampling_params.verify(self._model, None, None, None)
             return core_request
         engine_input = {"type": "token", "prompt_token_ids": prompt.tolist()}
         params = _sampling_params(given.sampling)
+        check_sizes(params)
         core_request = self._processor.process_inputs("", engine_input, params, ("generate",))
         core_request.reasoning_ended = True  # or a grammar would wait for K3 to stop thinking
         return core_request

@@ -10,6 +10,7 @@ from vllm.config import VllmConfig
 from vllm.exceptions import GenerationError
 from vllm.v1.engine import async_llm
 
+from cluster_api.sampling import check_sizes
 from gateway.context import CURRENT
 from gateway.vllm_adapter.engine_client import RouterClient
 from gateway.vllm_adapter.errors import from_exception
@@ -53,6 +54,7 @@ class GatewayEngine(async_llm.AsyncLLM):
     async def add_request(self, request_id: str, prompt: Any, params: Any, **options: Any) -> Any:
         context = CURRENT.get()
         try:
+            check_sizes(params)
             if params.structured_outputs:
                 self._place_grammar(params.structured_outputs, options)
                 # Checking a grammar means compiling it, which must not hold up other streams.

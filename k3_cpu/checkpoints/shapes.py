@@ -40,6 +40,7 @@ class Shape:
     has_vision: bool = False
     is_packed: bool = False
     """Routed experts in MXFP4. vLLM reads K3's form of it only under the vision wrapper."""
+    vocab_size: int = VOCAB_SIZE
 
     def is_mla(self, layer: int) -> bool:
         """Every fourth layer, and the last."""
@@ -52,7 +53,7 @@ class Shape:
             "architectures": ["KimiLinearForCausalLM"],
             "model_type": "kimi_linear",
             "dtype": "bfloat16",
-            "vocab_size": VOCAB_SIZE,
+            "vocab_size": self.vocab_size,
             "bos_token_id": None,
             "eos_token_id": control_id(END_OF_MESSAGE),
             "pad_token_id": control_id(PAD),

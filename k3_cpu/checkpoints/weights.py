@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from k3_cpu.checkpoints.shapes import CONVOLUTION_TAPS, HEAD_DIM, LATENT_DIM, SHARED_KEY_DIM, Shape
-from k3_cpu.checkpoints.vocabulary import END_OF_MESSAGE, PRINTABLE_IDS, VOCAB_SIZE, control_id
+from k3_cpu.checkpoints.vocabulary import END_OF_MESSAGE, PRINTABLE_IDS, control_id
 
 Array = NDArray[np.float32]
 Tensors = Iterator[tuple[str, Array | NDArray[np.uint8]]]
@@ -39,14 +39,15 @@ class SeededWeights:
     def ends(self) -> Tensors:
         """Everything outside the layers."""
         hidden, num_experts = self.shape.hidden, self.shape.num_experts
-        embedding = self.normal("embedding", VOCAB_SIZE, hidden)
+        vocab_size = self.shape.vocab_size
+        embedding = self.normal("embedding", vocab_size, hidden)
         embedding[:, 0] = 4.0
-        ranks = self.normal("ranks", VOCAB_SIZE, num_experts).argsort(axis=1, kind="stable")
+        ranks = self.normal("ranks", vocab_size, num_experts).argsort(axis=1, kind="stable")
         embedding[:, 1 : self._num_reserved] = 4.0 * ranks / num_experts - 2.0
         yield "model.embed_tokens.weight", embedding
         yield from self._residual_attention("model.output_attn_res")
         yield self.norm("model.norm", hidden)
-        name, head = self.linear("lm_head", hidden, VOCAB_SIZE, gain=2.0)
+        name, head = self.linear("lm_head", hidden, vocab_size, gain=2.0)
         head[:, 0] = -12.0
         head[[*PRINTABLE_IDS, control_id(END_OF_MESSAGE)], 0] = 0.0
         yield name, head
