@@ -11,6 +11,8 @@ image:
 model:
   # k3-mini, k3-slice, a Hugging Face name, or a folder under /models.
   name: k3-mini
+  # For a Hugging Face name: a commit, tag or branch. Pin a commit if you trust the model's code.
+  revision: ""
   # The name that clients ask for, if not `name`.
   servedName: ""
   # What is mounted at /models: existingClaim, or else hostPath, or else a new claim of `size`,
@@ -19,8 +21,18 @@ model:
   hostPath: ""
   size: ""
   storageClass: ""
+  # Never ask the hub: /models/huggingface/hub already holds the model, and gateways can mount it.
+  offline: false
+  # How long a rollout waits for a download before it is marked as failed. The download goes on.
+  downloadSeconds: 14400
   # How long a worker may take to load the model before it is restarted.
   loadSeconds: 7200
+
+# Where workers keep compiled kernels: existingClaim, or else hostPath, or else in each pod.
+kernelCache:
+  existingClaim: ""
+  # The kubelet makes the folder.
+  hostPath: ""
 
 # Flags for vLLM, in every engine and gateway.
 vllmArgs: []
@@ -94,6 +106,7 @@ decode:
 # Mooncake Store: the pool of snapshots that outlive their workers.
 store:
   # Each gives `sizeGiB` of its memory. With 0 there is no pool.
+  # With RDMA, it has the workers' `tolerations` unless it has its own.
   replicas: 1
   sizeGiB: 1
 
@@ -106,6 +119,17 @@ rdma:
   # What your device plugin calls the adapters, and how many each pod asks for.
   resource: rdma/ib
   count: 1
+  # Whether the nodes have the nvidia-peermem module. Without it, GPU memory is shared by DMA-BUF.
+  peerMemory: true
+
+# For workers and stores. RoCE needs `host` or `attachments`: an adapter has no GID without an address.
+network:
+  # The node's own network. Their ports are then open to it, and each node takes one worker pod.
+  host: false
+  # With `host`: the nodes' address ranges, for the master's NetworkPolicy.
+  nodeCidrs: []
+  # Multus NetworkAttachmentDefinitions, as NAME or NAMESPACE/NAME.
+  attachments: []
 
 autoscaling:
   # keda, hpa or none. Both follow the router's baton_wanted_workers.

@@ -4,6 +4,9 @@ model:
   servedName: kimi-k3
   size: 2Ti
 
+kernelCache:
+  hostPath: /var/cache/baton
+
 vllmArgs:
   - --trust-remote-code
   - --load-format=fastsafetensors

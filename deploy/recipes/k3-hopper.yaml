@@ -7,6 +7,9 @@ model:
   servedName: kimi-k3
   size: 2Ti
 
+kernelCache:
+  hostPath: /var/cache/baton
+
 vllmArgs:
   - --trust-remote-code
   - --enable-expert-parallel

@@ -1,7 +1,10 @@
 """What the chart renders, held to the code that will read it."""
 
 import json
+import ssl
+import threading
 from functools import cache
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import yaml
@@ -10,6 +13,8 @@ from baton.launch.ranks import rank_arguments
 from baton.launch.topology import read_topology, worker_flags
 from cluster_api.access import check_exposure
 from cluster_api.config import load_config
+from tests.support.certificates import write_certificate
+from tests.support.cluster import HOST, baton
 from tests.support.kubernetes import CHART, RECIPES, helm, render
 from tests.support.pods import pod_templates, resolve_pod, workloads
 from tests.support.programs import REPOSITORY
@@ -82,6 +87,9 @@ def test_pods_have_the_gpus_and_ports_of_the_ranks_that_they_start(recipe, tmp_p
             served[role] += [read_topology(rank[4:]).data_parallel_rank for rank in ranks]
         grace_seconds = template["spec"]["terminationGracePeriodSeconds"]
         assert grace_seconds > config.health.drain_seconds + 5
+        if probe := container.get("readinessProbe"):  # routers keep a pod for as long as it drains
+            unready_seconds = probe["periodSeconds"] * (probe["failureThreshold"] - 1)
+            assert unready_seconds > config.health.drain_seconds + 5
     assert served["decode"] == (list(range(16)) if recipe in ("k3", "k3-dspark") else [])
 
 
@@ -202,9 +210,86 @@ def test_tls_reaches_every_component_and_its_probes(tmp_path):
         assert "grpc" not in container["readinessProbe"]
 
 
+def specs_of(objects):
+    return {name: pod_templates(one)[-1]["spec"] for name, one in workloads(objects).items()}
+
+
+def test_on_the_hosts_network_workers_reach_the_master_and_leave_node_exporters_port(tmp_path):
+    objects = rendered("k3", "--set=network.host=true,network.nodeCidrs={10.0.0.0/24}")
+    on_host = {name: spec for name, spec in specs_of(objects).items() if spec.get("hostNetwork")}
+    assert on_host.keys() == {"prefill", "decode", "store"}
+    assert {spec["dnsPolicy"] for spec in on_host.values()} == {"ClusterFirstWithHostNet"}
+    ports = {
+        one["name"]: one["containerPort"] for one in on_host["decode"]["containers"][0]["ports"]
+    }
+    assert ports["metrics-0"] == start_of(objects, "decode", tmp_path)[0].worker.metrics_port
+    assert 9100 not in ports.values() and len(set(ports.values())) == 16
+    any_port = objects["NetworkPolicy", "k3-baton-master"]["spec"]["ingress"][0]
+    assert {"ipBlock": {"cidr": "10.0.0.0/24"}} in any_port["from"]
+
+
+def test_a_secondary_network_reaches_the_pods_that_move_state():
+    objects = rendered("k3", "--set=network.attachments={rail0,net/rail1},rdma.peerMemory=false")
+    for name, workload in workloads(objects).items():
+        (template,) = pod_templates(workload)
+        networks = template["metadata"]["annotations"].get("k8s.v1.cni.cncf.io/networks")
+        assert networks == ("rail0,net/rail1" if name in ("prefill", "decode", "store") else None)
+        variables = template["spec"]["containers"][0]["env"]
+        uses_dma_buf = {"name": "WITH_NVIDIA_PEERMEM", "value": "0"} in variables
+        assert uses_dma_buf == (name in ("prefill", "decode"))
+
+
+@pytest.mark.parametrize("changes", ["kernelCache.existingClaim=", "kernelCache.existingClaim=a"])
+def test_compiled_kernels_outlive_their_pod(changes):
+    spec = specs_of(rendered("k3", f"--set={changes}"))["decode"]
+    (container,) = spec["containers"]
+    lasting = {one["name"] for one in spec["volumes"] if "emptyDir" not in one}
+    folders = tuple(m["mountPath"] for m in container["volumeMounts"] if m["name"] in lasting)
+    variables = {one["name"]: one.get("value") for one in container["env"]}
+    assert variables["HOME"].startswith(folders)
+    assert variables["TORCHINDUCTOR_CACHE_DIR"].startswith(folders)
+
+
+def test_a_gateways_rollout_waits_as_long_as_a_workers():
+    found = workloads(rendered("k3", "--set=model.loadSeconds=9000,model.downloadSeconds=500"))
+    for name in ("gateway", "prefill"):
+        assert found[name]["spec"]["progressDeadlineSeconds"] > 9500
+
+
+def test_values_kept_from_the_first_release_render_without_the_newer_ones():
+    """`helm upgrade --reuse-values` leaves out the new chart's defaults."""
+    newer = "network kernelCache rdma.peerMemory model.revision model.offline model.downloadSeconds"
+    without = rendered("k3", "--set=" + ",".join(f"{name}=null" for name in newer.split()))
+    assert workloads(without) == workloads(rendered("k3", "--set=kernelCache.hostPath="))
+
+
+def test_helm_test_trusts_the_gateways_certificate(tmp_path):
+    tls = write_certificate(tmp_path)
+    changes = "tls.existingSecret=tls,config.security.tls.http=true,tls.serverName=127.0.0.1"
+    (container,) = rendered("k3", f"--set={changes}")["Pod", "k3-baton-verify"]["spec"][
+        "containers"
+    ]
+    command, url, ca_file, name = container["args"]
+    assert url == "--url=https://k3-baton-gateway:8000"
+    assert ca_file == f"--ca-file={container['volumeMounts'][0]['mountPath']}/ca.crt"
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tls["cert_file"], tls["key_file"])
+    with HTTPServer((HOST, 0), BaseHTTPRequestHandler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        here = f"--url=https://localhost:{server.server_port}", f"--ca-file={tls['cert_file']}"
+        trusted, misnamed = (baton(command, *here, *extra).stderr for extra in ([name], []))
+        server.shutdown()
+    assert "answered 501" in trusted and "CERTIFICATE_VERIFY_FAILED" in misnamed
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ("network.host=true", "network.nodeCidrs"),
+        ("network.host=true,network.attachments={a}", "exclude each other"),
+        ("model.name=k3-mini,model.revision=v1", "model.revision needs"),
+        ("model.size=,model.offline=true", "model.offline needs"),
         ("decode.replcas=2", "replcas"),
         ("decode.replicas=0", "decode/replicas"),
         ("decode.nodes=3", "decode.dataParallel must be a multiple of decode.nodes"),

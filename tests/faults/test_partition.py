@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.support.own_network import require_namespaces
 from tests.support.programs import REPOSITORY, program
 
 pytestmark = pytest.mark.engine
@@ -13,9 +14,7 @@ ISOLATED = "unshare", "--map-root-user", "--net"
 
 def test_stream_survives_a_partition_and_the_worker_returns_empty(tmp_path):
     ip = program("ip")
-    probe = subprocess.run([*ISOLATED, ip, "link", "add", "type", "veth"], capture_output=True)
-    if probe.returncode:
-        pytest.skip(f"this machine gives no network namespace: {probe.stderr.decode()}")
+    require_namespaces(*ISOLATED, ip, "link", "add", "type", "veth")
     own = {"OMP_NUM_THREADS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     command = [*ISOLATED, sys.executable, "-m", "tests.faults.partition", ip, tmp_path]
     ended = subprocess.run(

@@ -1,4 +1,4 @@
-"""A real etcd and kube-apiserver on loopback. There is no kubelet, and no controller."""
+"""A real etcd and kube-apiserver on this machine, with controllers on request. No kubelet."""
 
 import json
 import secrets
@@ -23,17 +23,22 @@ def render(recipe, *arguments):
     """The objects of the release `k3`, by kind and name."""
     result = helm("template", "k3", CHART, "-n", "serving", "-f", RECIPES[recipe], *arguments)
     assert result.returncode == 0, result.stderr
-    objects = filter(None, yaml.load_all(result.stdout, yaml.CSafeLoader))
+    return _by_name(result.stdout)
+
+
+def _by_name(manifest):
+    objects = filter(None, yaml.load_all(manifest, yaml.CSafeLoader))
     return {(one["kind"], one["metadata"]["name"]): one for one in objects}
 
 
 class ApiServer:
     """Use it in a `with` block. `http` and `kubeconfig` have every right."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, host=HOST):
+        self._host, self._controllers = host, []
         self.folder, self._port, self._token = folder, free_port(), secrets.token_hex()
-        self.url, self._etcd_url = f"https://{HOST}:{self._port}", f"http://{HOST}:{free_port()}"
-        self._authority = folder / "certificates" / "apiserver.crt"
+        self.url, self._etcd_url = f"https://{host}:{self._port}", f"http://{HOST}:{free_port()}"
+        self.authority = folder / "certificates" / "apiserver.crt"
         self._etcd = self._server = None
 
     def __enter__(self):
@@ -59,7 +64,7 @@ class ApiServer:
         return self
 
     def __exit__(self, *_):
-        for process in filter(None, (self._server, self._etcd)):
+        for process in filter(None, (*self._controllers, self._server, self._etcd)):
             process.kill()
             process.wait()
 
@@ -67,10 +72,10 @@ class ApiServer:
         self._server = self._run(
             "kube-apiserver",
             f"--etcd-servers={self._etcd_url}",
-            f"--bind-address={HOST}",
-            f"--advertise-address={HOST}",
+            f"--bind-address={self._host}",
+            f"--advertise-address={self._host}",
             f"--secure-port={self._port}",
-            f"--cert-dir={self._authority.parent}",
+            f"--cert-dir={self.authority.parent}",
             f"--token-auth-file={self.folder / 'tokens.csv'}",
             f"--service-account-key-file={self.folder / 'accounts.key'}",
             f"--service-account-signing-key-file={self.folder / 'accounts.key'}",
@@ -78,15 +83,30 @@ class ApiServer:
             "--service-cluster-ip-range=10.96.0.0/16",
             "--endpoint-reconciler-type=none",
             "--authorization-mode=RBAC",
+            "--enable-admission-plugins=PodNodeSelector",
         )
         wait_for(self._is_ready, 120, "kube-apiserver")
+
+    def start_controllers(self):
+        """Not the ones that watch nodes, which would find that no kubelet answers."""
+        shared = f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0"
+        wanted = "deployment,replicaset,serviceaccount,persistentvolume-binder"
+        self._controllers += [
+            self._run("kube-scheduler", *shared),
+            self._run("kube-controller-manager", *shared, f"--controllers={wanted}"),
+        ]
+
+    def release(self, namespace):
+        """The objects of the installed release `k3`, its hooks included, by kind and name."""
+        parts = (self.helm("get", part, "k3", "-n", namespace) for part in ("manifest", "hooks"))
+        return _by_name("\n".join(part.stdout for part in parts))
 
     def kill(self):
         self._server.kill()
         self._server.wait()
 
     def client(self, token):
-        trust = ssl.create_default_context(cafile=self._authority)
+        trust = ssl.create_default_context(cafile=self.authority)
         headers = {"authorization": f"Bearer {token}"}
         return httpx.Client(
             base_url=self.url, headers=headers, verify=trust, trust_env=False, timeout=60
@@ -97,6 +117,10 @@ class ApiServer:
         assert response.status_code == 201, response.text
         return response.json()
 
+    def patch(self, path, changes):
+        headers = {"content-type": "application/merge-patch+json"}
+        self.http.patch(path, content=json.dumps(changes), headers=headers).raise_for_status()
+
     def helm(self, *arguments):
         return helm(*arguments, f"--kubeconfig={self.kubeconfig}")
 
@@ -105,7 +129,7 @@ class ApiServer:
         return self.create(path, {"spec": {}})["status"]["token"]
 
     def write_kubeconfig(self, name, token):
-        server = {"server": self.url, "certificate-authority": str(self._authority)}
+        server = {"server": self.url, "certificate-authority": str(self.authority)}
         config = {
             "apiVersion": "v1",
             "kind": "Config",

@@ -7,9 +7,28 @@ import sys
 
 import pytest
 
-from tests.support.programs import REPOSITORY, program
+from tests.support.programs import REPOSITORY, program, unavailable
 
 _INSIDE = "TEST_HAS_OWN_NETWORK"
+
+
+def require_namespaces(*command):
+    """`command` makes the namespaces that the test needs, and tries what it will do in them."""
+    trial = subprocess.run(command, capture_output=True, text=True)
+    if trial.returncode:
+        unavailable(f"this user may not set up a network namespace: {trial.stderr.strip()}")
+
+
+def as_root(test):
+    """For containers of several users, which a user namespace with one user cannot hold."""
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        if os.geteuid():
+            unavailable("only root can run containers as several users")
+        return test(**fixtures)
+
+    return run
 
 
 def in_own_network(test):
@@ -24,13 +43,11 @@ def in_own_network(test):
             subprocess.run([program("ip"), "link", "set", "lo", "up"], check=True)
             return test(**fixtures)
         unshare = [program("unshare"), "--net", "--mount", *(["-r"] if os.getuid() else [])]
-        if subprocess.run([*unshare, "true"], capture_output=True).returncode:
-            give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-            give_up("this user may not make a network namespace")
+        require_namespaces(*unshare, program("ip"), "link", "set", "lo", "up")
         # pytest-xdist adds "@" and the test's group.
         name = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0].partition("@")[0]
         options = [
-            "-q",
+            "-qrs",
             "--tb=short",
             "-p",
             "no:cacheprovider",

@@ -9,10 +9,14 @@ import pytest
 REPOSITORY = Path(__file__).parents[2]
 
 
+def unavailable(reason):
+    """The test skips, or fails when CI=true."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
 def program(name):
-    """Its path. Without it the test skips, or fails when CI=true."""
+    """Its path. Without it the test is `unavailable`."""
     found = shutil.which(name, path=REPOSITORY / ".tools" / "bin") or shutil.which(name)
     if found is None:
-        reason = f"{name} is not installed: run scripts/setup-test-tools"
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+        unavailable(f"{name} is not installed: run scripts/setup-test-tools")
     return found

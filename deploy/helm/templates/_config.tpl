@@ -29,6 +29,9 @@ a change to the router's settings does not load the model again.
 {{- define "baton.derivedConfig" -}}
 {{- $router := include "baton.name" (list $ "router") }}
 model: {{ .Values.model.name | quote }}
+{{- with .Values.model.revision }}
+model_revision: {{ quote . }}
+{{- end }}
 {{- with .Values.model.servedName }}
 served_model_name: {{ quote . }}
 {{- end }}
@@ -41,7 +44,7 @@ gateway:
 router:
   metrics_port: 9100
 worker:
-  metrics_port: 9100
+  metrics_port: {{ include "baton.workerMetricsPort" $ }}
 discovery:
   namespace: {{ .Release.Namespace | quote }}
   services:
@@ -77,7 +80,6 @@ security:
     cert_file: /etc/baton-tls/tls.crt
     key_file: /etc/baton-tls/tls.key
     ca_file: /etc/baton-tls/ca.crt
-    # Routers dial workers by address, which no certificate names.
-    server_name: {{ .Values.tls.serverName | default $router | quote }}
+    server_name: {{ include "baton.serverName" $ | quote }}
 {{- end }}
 {{- end }}

@@ -17,6 +17,11 @@
 {{- .Values.secrets.existingSecret | default (include "baton.fullname" .) -}}
 {{- end }}
 
+{{/* Routers dial workers by address, which no certificate names. */}}
+{{- define "baton.serverName" -}}
+{{- .Values.tls.serverName | default (include "baton.name" (list $ "router")) -}}
+{{- end }}
+
 {{- define "baton.releaseSelector" -}}
 app.kubernetes.io/name: baton
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -59,6 +64,11 @@ gateway router {{ include "baton.pools" . }}{{ if .Values.store.replicas }} mast
 {{- mergeOverwrite (deepCopy $shared) (deepCopy (get $.Values (last .))) | toYaml }}
 {{- end }}
 
+{{/* On a node's own network, 9100 is node-exporter's. */}}
+{{- define "baton.workerMetricsPort" -}}
+{{- (.Values.network).host | empty | ternary 9100 8300 -}}
+{{- end }}
+
 {{/* A component's ports as YAML. Each data-parallel rank in a pod has its own two. */}}
 {{- define "baton.ports" -}}
 {{- $own := include "baton.values" . | fromYaml }}
@@ -71,9 +81,10 @@ metrics-0: 9100
 rpc: 8200
 metrics-0: 8201
 {{- else if ne (last .) "store" }}
+{{- $metricsPort := include "baton.workerMetricsPort" (first .) }}
 {{- range until (int (max 1 (div $own.dataParallel $own.nodes))) }}
 grpc-{{ . }}: {{ add 8100 . }}
-metrics-{{ . }}: {{ add 9100 . }}
+metrics-{{ . }}: {{ add $metricsPort . }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -5,6 +5,7 @@ The pod template of every component. It takes a dictionary:
   keys                    the Secret's keys that it may read
   graceSeconds
   resources               beside those in the values
+  tolerations             unless the values have some
   movesState              whether it runs Mooncake's transport
   initContainer           a name and a command
 */}}
@@ -15,18 +16,24 @@ The pod template of every component. It takes a dictionary:
 {{- $isWorker := has .component (list "prefill" "decode") }}
 {{- $usesRdma := and .movesState $.Values.rdma.enabled }}
 {{- $isRoot := or $isWorker $usesRdma }}
-{{- $readsModel := or $isWorker (and (eq .component "gateway") (hasPrefix "/" $.Values.model.name)) }}
+{{- $readsModel := or $isWorker (and (eq .component "gateway") (include "baton.gatewayMountsModels" $)) }}
+{{- $kernelVolume := and $isWorker (include "baton.kernelVolume" $) }}
+{{- $network := and .movesState $.Values.network | default dict }}
 {{- $resources := mergeOverwrite (.resources | default dict) ($own.resources | default dict) }}
 {{- if $usesRdma }}
   {{- $resources = merge $resources (dict "limits" (dict $.Values.rdma.resource $.Values.rdma.count)) }}
 {{- end }}
-{{- $container := dict "self" $self "own" $own "pod" . "isWorker" $isWorker "usesRdma" $usesRdma "isRoot" $isRoot "readsModel" $readsModel -}}
+{{- $container := dict "self" $self "own" $own "pod" . "isWorker" $isWorker "usesRdma" $usesRdma "isRoot" $isRoot "readsModel" $readsModel "keepsKernels" $kernelVolume -}}
 metadata:
   labels:
     {{- include "baton.selector" $self | nindent 4 }}
   annotations:
     checksum/config: {{ include "baton.config" $self | sha256sum | quote }}
-    {{- with $own.podAnnotations }}
+    {{- $annotations := deepCopy ($own.podAnnotations | default dict) }}
+    {{- with $network.attachments }}
+      {{- $annotations = merge $annotations (dict "k8s.v1.cni.cncf.io/networks" (join "," .)) }}
+    {{- end }}
+    {{- with $annotations }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:
@@ -38,6 +45,10 @@ spec:
   enableServiceLinks: false
   # As process 1, Baton would not get the signals that it has no handler for.
   shareProcessNamespace: true
+  {{- if $network.host }}
+  hostNetwork: true
+  dnsPolicy: ClusterFirstWithHostNet
+  {{- end }}
   terminationGracePeriodSeconds: {{ .graceSeconds | default 30 }}
   securityContext:
     seccompProfile: {type: RuntimeDefault}
@@ -47,13 +58,8 @@ spec:
     runAsUser: 10001
     runAsGroup: 10001
     {{- end }}
-  {{- with $.Values.image.pullSecrets }}
-  imagePullSecrets:
-    {{- range . }}
-    - name: {{ quote . }}
-    {{- end }}
-  {{- end }}
-  {{- with pick $own "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+  {{- include "baton.pullSecrets" $ | nindent 2 }}
+  {{- with pick (merge $own (pick . "tolerations")) "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
   {{- if not $isWorker }}
@@ -99,6 +105,10 @@ spec:
     - name: models
       {{- include "baton.modelVolume" $ | nindent 6 }}
     {{- end }}
+    {{- with $kernelVolume }}
+    - name: kernels
+      {{ . }}
+    {{- end }}
     {{- with $.Values.tls.existingSecret }}
     - name: tls
       secret:
@@ -109,10 +119,29 @@ spec:
 {{/* What a pod's containers share. */}}
 {{- define "baton.container" -}}
 {{- $ := first .self }}
-{{- $hubCache := ternary "/models/huggingface/hub" "/tmp/hub" .isWorker }}
-{{- $env := dict "BATON_CONFIG" "/etc/baton/config.yaml" "HOME" "/tmp" "USER" "baton" "HF_HUB_CACHE" $hubCache -}}
-image: {{ printf "%s:%s" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion | toString) | quote }}
-imagePullPolicy: {{ $.Values.image.pullPolicy }}
+{{- $hubCache := or .isWorker $.Values.model.offline | empty | ternary "/tmp/hub" "/models/huggingface/hub" }}
+{{- $env := dict "BATON_CONFIG" "/etc/baton/config.yaml" "HOME" "/tmp" "USER" "baton" "HF_HUB_CACHE" $hubCache }}
+{{- if and (include "baton.isHubModel" $) .readsModel (not .isWorker) }}
+  {{- $_ := set $env "BATON_MODEL_CACHE" "/models/huggingface/hub" }}
+{{- end }}
+{{- if $.Values.model.offline }}
+  {{- $_ := set $env "HF_HUB_OFFLINE" "1" }}
+{{- end }}
+{{- if .keepsKernels }}
+  {{- /* Most compilers cache under HOME, and these under /tmp. The hub's token and code stay there. */}}
+  {{- $_ := set $env "HOME" "/kernels" }}
+  {{- $_ := set $env "TORCHINDUCTOR_CACHE_DIR" "/kernels/inductor" }}
+  {{- $_ := set $env "CUTE_DSL_CACHE_DIR" "/kernels/cute" }}
+  {{- $_ := set $env "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR" "/kernels/flash-attention" }}
+  {{- $_ := set $env "HF_HOME" "/tmp/huggingface" }}
+{{- end }}
+{{- if not .isWorker }}
+  {{- /* The image asks NVIDIA's runtime for every GPU of the node. */}}
+  {{- $_ := set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
+{{- else if and .usesRdma (not (dig "peerMemory" true $.Values.rdma)) }}
+  {{- $_ := set $env "WITH_NVIDIA_PEERMEM" "0" }}
+{{- end }}
+{{- include "baton.image" $ }}
 securityContext:
   allowPrivilegeEscalation: false
   # vLLM's kernel compilers write beside their packages.
@@ -147,22 +176,25 @@ volumeMounts:
   {{- if .readsModel }}
   - {name: models, mountPath: /models, readOnly: {{ not .isWorker }}}
   {{- end }}
+  {{- if .keepsKernels }}
+  - {name: kernels, mountPath: /kernels}
+  {{- end }}
   {{- if $.Values.tls.existingSecret }}
   - {name: tls, mountPath: /etc/baton-tls, readOnly: true}
   {{- end }}
 {{- end }}
 
-{{- define "baton.modelVolume" -}}
-{{- with .Values.model }}
-{{- if .existingClaim -}}
-persistentVolumeClaim: {claimName: {{ quote .existingClaim }}}
-{{- else if .hostPath -}}
-hostPath: {path: {{ quote .hostPath }}, type: Directory}
-{{- else if .size -}}
-persistentVolumeClaim: {claimName: {{ include "baton.name" (list $ "models") }}}
-{{- else -}}
-emptyDir: {}
+{{- define "baton.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
+
+{{- define "baton.pullSecrets" -}}
+{{- with .Values.image.pullSecrets -}}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
 {{- end }}
 {{- end }}
 
@@ -172,15 +204,11 @@ emptyDir: {}
 timeoutSeconds: 5
 {{- end }}
 
-{{/* Takes the dictionary of baton.pod, with `replicas` and `strategy` where they are set. */}}
+{{/* Takes the dictionary of baton.pod, with `replicas`, `strategy` and `progressDeadlineSeconds`. */}}
 {{- define "baton.deployment" -}}
-{{- $self := list .root .component -}}
-apiVersion: apps/v1
-kind: Deployment
-metadata:
-  {{- include "baton.metadata" $self | nindent 2 }}
-spec:
-  {{- with pick . "replicas" "strategy" "progressDeadlineSeconds" }}
+{{- $self := list .root .component }}
+{{- include "baton.workload" (list .root .component "apps/v1" "Deployment" .replicas) }}
+  {{- with pick . "strategy" "progressDeadlineSeconds" }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
   selector:

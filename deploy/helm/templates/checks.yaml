@@ -25,13 +25,27 @@
   {{- if and (hasPrefix "/" .name) (not (or .existingClaim .hostPath .size)) (hasPrefix "/models" .name) }}
     {{- fail "model.name is a folder under /models: set model.existingClaim or model.hostPath" }}
   {{- end }}
+  {{- if and .revision (not (include "baton.isHubModel" $)) }}
+    {{- fail "model.revision needs a Hugging Face name in model.name" }}
+  {{- end }}
+  {{- if and .offline (include "baton.isHubModel" $) (not (or .existingClaim .hostPath .size)) }}
+    {{- fail "model.offline needs a volume that holds the model: set model.existingClaim or model.hostPath" }}
+  {{- end }}
+{{- end }}
+{{- with .Values.network }}
+  {{- if and .host .attachments }}
+    {{- fail "network.host and network.attachments exclude each other" }}
+  {{- end }}
+  {{- if and .host $.Values.networkPolicy.enabled $.Values.store.replicas (not .nodeCidrs) }}
+    {{- fail "network.host needs network.nodeCidrs, or the master's NetworkPolicy would shut the workers out" }}
+  {{- end }}
 {{- end }}
 {{- range list "api_key" "admin_key" "cluster_secret" "tenants" }}
   {{- if dig "security" . nil $.Values.config }}
     {{- fail (printf "config.security.%s would be stored in a ConfigMap: use secrets.existingSecret" .) }}
   {{- end }}
 {{- end }}
-{{- range list "vllm_args" "host" "advertise_host" "port" "prefill" "decode" "gateway.vllm_args" "router.port" "router.metrics_port" "worker.port" "worker.metrics_port" "pool.port" }}
+{{- range list "model_revision" "vllm_args" "host" "advertise_host" "port" "prefill" "decode" "gateway.vllm_args" "router.port" "router.metrics_port" "worker.port" "worker.metrics_port" "pool.port" }}
   {{- $path := splitList "." . }}
   {{- $section := eq (len $path) 1 | ternary $.Values.config (get $.Values.config (first $path) | default dict) }}
   {{- if hasKey $section (last $path) }}

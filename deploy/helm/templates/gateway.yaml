@@ -4,6 +4,7 @@ component: gateway
 args: [gateway]
 replicas: {{ .Values.gateway.replicas }}
 strategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
+progressDeadlineSeconds: {{ include "baton.progressDeadline" $ }}
 keys: [api-key, admin-key, cluster-secret, tenants, hf-token]
 graceSeconds: {{ add .Values.gateway.drainSeconds 15 }}
 probes:

@@ -24,7 +24,7 @@ spec:
       scheme: https
       tlsConfig:
         ca: {secret: {name: {{ quote $.Values.tls.existingSecret }}, key: ca.crt}}
-        serverName: {{ $.Values.tls.serverName | default (include "baton.name" (list $ "router")) | quote }}
+        serverName: {{ include "baton.serverName" $ | quote }}
       {{- end }}
     {{- end }}
     {{- end }}

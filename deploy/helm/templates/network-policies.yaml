@@ -38,6 +38,12 @@ spec:
     # Mooncake and NCCL listen on random ports, and ask nobody who they are.
     - from:
         - {{- include "baton.peer" (list $ (list "prefill" "decode" "store" "master")) | nindent 10 }}
+        {{- /* A pod on its node's network has the node's address, and no selector matches it. */}}
+        {{- if ($.Values.network).host }}
+        {{- range $.Values.network.nodeCidrs }}
+        - ipBlock: {cidr: {{ quote . }}}
+        {{- end }}
+        {{- end }}
     {{- with $grpc }}
     - from:
         - {{- include "baton.peer" (list $ (list "router")) | nindent 10 }}

@@ -23,6 +23,14 @@ args:
 replicas: {{ .Values.store.replicas }}
 strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
 movesState: true
+{{- if .Values.rdma.enabled }}
+# The adapters are in the workers' nodes.
+{{- $tolerations := list }}
+{{- range splitList " " (include "baton.pools" $) }}
+  {{- $tolerations = concat $tolerations ((include "baton.values" (list $ .) | fromYaml).tolerations | default list) }}
+{{- end }}
+tolerations: {{ uniq $tolerations | toJson }}
+{{- end }}
 resources:
   requests: {cpu: 100m, memory: {{ add (mul .Values.store.sizeGiB 1024) 512 }}Mi}
 {{- end }}

@@ -11,12 +11,10 @@ args:
   - --node-rank=$(LWS_WORKER_INDEX)
   - --master-addr=$(LWS_LEADER_ADDRESS)
   {{- end }}
-{{- if eq $.Values.autoscaling.mode "none" }}
 replicas: {{ $pool.replicas }}
-{{- end }}
 strategy:
   rollingUpdate: {maxSurge: {{ $pool.maxSurge }}, maxUnavailable: {{ empty $pool.maxSurge | ternary 1 0 }}}
-progressDeadlineSeconds: {{ add $.Values.model.loadSeconds 600 }}
+progressDeadlineSeconds: {{ include "baton.progressDeadline" $ }}
 keys: [cluster-secret, hf-token]
 movesState: true
 graceSeconds: {{ add $pool.drainSeconds 15 }}
@@ -25,11 +23,17 @@ resources:
   limits:
     {{ quote . }}: {{ div (mul $pool.tensorParallel $pool.dataParallel) $pool.nodes }}
 {{- end }}
-{{- if regexMatch "^[^/.~][^/]*/" $.Values.model.name }}
+{{- if include "baton.downloadsModel" $ }}
 # No probe's clock runs during the download. Pods that share the volume share the work.
 initContainer:
   name: download
-  command: [hf, download, {{ quote $.Values.model.name }}]
+  command:
+    - hf
+    - download
+    - {{ quote $.Values.model.name }}
+    {{- with $.Values.model.revision }}
+    - {{ print "--revision=" . | quote }}
+    {{- end }}
 {{- end }}
 # The port opens once the model is loaded. A worker whose engine hangs exits by itself, so there
 # is no liveness probe to mistake a long prefill for a hang.
@@ -41,6 +45,9 @@ probes:
   readinessProbe:
     {{- include "baton.grpcProbe" (list $ 8100) | nindent 4 }}
     periodSeconds: 10
+    # A draining worker fails this probe, and routers drop an unready pod that is not terminating,
+    # as the other pods of a draining group are not.
+    failureThreshold: {{ add (div $pool.drainSeconds 10) 3 }}
 {{- end }}
 
 {{- range $role := splitList " " (include "baton.pools" .) }}
@@ -50,14 +57,7 @@ probes:
 {{- if eq (int $pool.nodes) 1 }}
 {{ include "baton.deployment" $pod }}
 {{- else }}
-apiVersion: leaderworkerset.x-k8s.io/v1
-kind: LeaderWorkerSet
-metadata:
-  {{- include "baton.metadata" (list $ $role) | nindent 2 }}
-spec:
-  {{- with $pod.replicas }}
-  replicas: {{ . }}
-  {{- end }}
+{{ include "baton.workload" (list $ $role "leaderworkerset.x-k8s.io/v1" "LeaderWorkerSet" $pool.replicas) }}
   # The leader cannot become ready alone.
   startupPolicy: LeaderCreated
   rolloutStrategy:
