@@ -38,8 +38,8 @@ class Reporter:
         metrics.watch_role(hello)
 
     def report(self, is_draining: bool) -> None:
-        evicted, stored, unpooled, pooled = self._snapshots.take_changes()
-        metrics.EVICTIONS.inc(len(evicted))
+        evicted, stored, unpooled, pooled, num_unparked = self._snapshots.take_changes()
+        metrics.EVICTIONS.inc(num_unparked)
         step, now = self._meter.take(), time.monotonic()
         if step:
             metrics.record_step(step)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cluster_api.proto.snapshot_pb2 import Offer, Shard
 from cluster_api.state_writes import StateWrite
@@ -69,6 +70,47 @@ class PoolReport:
     moved_bytes: int
 
 
+class HostSpec(NamedTuple):
+    """The host tier, as the ranks have allocated it."""
+
+    num_slots: int = 0
+    slot_bytes: int = 0
+    num_sharers: int = 1
+    """The ranks that map the same slots. If 1, each has its own."""
+    slots_per_block: tuple[int, ...] = ()
+    """For each cache group."""
+
+
+class BlockCopy(NamedTuple):
+    group: int
+    page: int
+    """Its position in the snapshot's group."""
+    block: int
+    host_block: int
+    slots: list[int]
+    """One for all ranks, or one for each."""
+
+
+@dataclass(frozen=True)
+class HostJob:
+    """Copy some of a snapshot's blocks to the host tier, or back."""
+
+    id: int
+    is_save: bool
+    num_tokens: int
+    blocks: BlockIds
+    copies: list[BlockCopy]
+
+
+@dataclass(frozen=True)
+class HostReport:
+    job_id: int
+    bad_blocks: list[int]
+    """Host blocks that are damaged, or were not copied."""
+    moved_bytes: int
+    seconds: float
+
+
 @dataclass
 class RankJobs:
     seals: list[Offer] = field(default_factory=list)
@@ -80,6 +122,8 @@ class RankJobs:
     """To be started once this step has run."""
     state_writes: list[StateWrite] = field(default_factory=list)
     """For the model to make within this step."""
+    host: list[HostJob] = field(default_factory=list)
+    """Reloads start before this step, and saves once it has run."""
 
 
 @dataclass
@@ -89,3 +133,4 @@ class RankResults:
     pulls: list[PullReport] = field(default_factory=list)
     pool: list[PoolReport] = field(default_factory=list)
     quarantined_bytes: int = 0
+    host: list[HostReport] = field(default_factory=list)

@@ -21,6 +21,7 @@ from router.scheduling.prefill_options import (
     copy_cost,
     count_resumable,
     count_rows,
+    reload_seconds,
     step_in_progress_seconds,
 )
 from router.scheduling.types import PlacementRequest, Plan, Source, WorkerView
@@ -105,7 +106,7 @@ def _shortlist(workers: Sequence[WorkerView], need: PlacementRequest) -> dict[st
     for w in sorted(workers, key=attrgetter("pressure")):
         if size < w.max_tokens:
             has_room = w.num_streams < w.max_running and size * w.row_bytes < w.free_bytes
-            kind = w.group, w.role, resumable(w.id), rows(w.id), has_room
+            kind = w.group, w.role, resumable(w.id), rows(w.id), has_room, w.id in need.on_host
             alike.setdefault(kind, []).append(w)
     groups: dict[str, _Members] = {}
     for same in alike.values():
@@ -121,7 +122,10 @@ def _pull_candidates(
 ) -> list[PullCandidate]:
     """The best peer and the pool, the longer first."""
     peers = [
-        PullCandidate(Source(worker.id, snapshot), step_in_progress_seconds(worker))
+        PullCandidate(
+            Source(worker.id, snapshot),
+            step_in_progress_seconds(worker) + reload_seconds(worker, need),
+        )
         for worker in (*members.prefill, *members.decode, *sources)
         if worker.group == group and (snapshot := need.resumable.get(worker.id))
     ]
@@ -169,6 +173,7 @@ def _candidates(
         if remote is not None:
             rows = count_rows(decode, need)
             handoff = _handoff_seconds(remote, decode, need.num_tokens - 1 - rows) + gap
+            handoff += max(0.0, reload_seconds(decode, need) - remote.seconds)
             cost = remote.cost + handoff + answer + copy_cost(decode, longest - rows)
             is_full = _is_full(decode, need, gap, 0.0, config)
             yield _Candidate(is_full, cost, remote.seconds + handoff, remote, decode)
@@ -204,7 +209,10 @@ def _explain(best: _Candidate, rival: _Candidate | None, need: PlacementRequest)
     prefill = best.prefill
     if prefill.source:
         holder = "the pool" if prefill.source.is_pool else prefill.source.holder
-        start = f"pulls {prefill.start} tokens from {holder} and "
+        tier = "'s host tier" if holder in need.on_host else ""
+        start = f"pulls {prefill.start} tokens from {holder}{tier} and "
+    elif prefill.worker.id in need.on_host:
+        start = f"resumes at {prefill.start} tokens from its host tier and "
     else:
         start = f"resumes at {prefill.start} tokens and " if prefill.start else ""
     path = "local" if best.is_local else "disaggregated"

@@ -22,7 +22,7 @@ _MIN_SESSIONS = 6
 _SETTLE_SECONDS = 5
 _MIB = 1 << 20
 # Small enough to fill early, so that eviction is tested and later growth means a leak.
-_SMALL_POOL = "--set=pool.memory_bytes=128MiB"
+_SMALL_TIERS = "--set=pool.memory_bytes=128MiB", "--set=host_cache.memory_bytes=128MiB"
 _SMALL_CACHE = ("--kv-cache-memory-bytes=134217728",)
 
 
@@ -55,7 +55,7 @@ def run_chaos(
 ) -> ChaosResult:
     result, started = ChaosResult(seed, str(folder)), time.monotonic()
     flags = ["--max-model-len=2048", *(() if has_gpu() else _SMALL_CACHE)]
-    arguments = [f"--model={model}", "--prefill=2", "--decode=2", _SMALL_POOL, "--", *flags]
+    arguments = [f"--model={model}", "--prefill=2", "--decode=2", *_SMALL_TIERS, "--", *flags]
     say(f"Starting two prefill and two decode workers; logs are in {folder}")
     with OwnCluster(folder, arguments) as cluster:
         is_exact = all(worker["traits"]["dtype"] == "float32" for worker in cluster.workers())

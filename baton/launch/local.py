@@ -49,7 +49,8 @@ def plan_children(config: Config, vllm_flags: Sequence[str], folder: Path) -> li
     config, children = plan_store(_with_best_transport(config), folder, config.host)
     workers, addresses = _workers(config, vllm_flags), []
     taken = {config.port, config.router_port, config.pool.port, config.pool.port + 1}
-    shares = _share_devices([t.tensor_parallel_size * t.data_parallel_size for _, t in workers])
+    num_ranks = [t.tensor_parallel_size * t.data_parallel_size for _, t in workers]
+    shares, config = _share_devices(num_ranks), _with_rank_count(config, sum(num_ranks))
     for index, ((role, topology), (environment, share)) in enumerate(
         zip(workers, shares, strict=True)
     ):
@@ -108,6 +109,12 @@ def _with_best_transport(config: Config) -> Config:
         return config
     transfer = config.transfer.model_copy(update={"protocol": "nvlink_intra"})
     return config.model_copy(update={"transfer": transfer})
+
+
+def _with_rank_count(config: Config, num_ranks: int) -> Config:
+    count = config.host_cache.ranks_per_machine or num_ranks or None
+    host_cache = config.host_cache.model_copy(update={"ranks_per_machine": count})
+    return config.model_copy(update={"host_cache": host_cache})
 
 
 def _free_span(host: str, count: int, avoid: set[int]) -> range:

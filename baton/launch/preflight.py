@@ -11,6 +11,7 @@ import psutil
 from baton.models import K3_TYPES, ModelFiles
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from cluster_api.machine import memory_limit_bytes
 from k3_cpu.plugin import has_gpu
 from kv_transfer.mooncake.rdma import usable_devices
 
@@ -72,8 +73,4 @@ def check_memory(config: Config, model: ModelFiles) -> None:
 def available_memory_bytes() -> int:
     """The machine's, or less if a container's limit is lower."""
     available = psutil.virtual_memory().available
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        path = Path("/sys/fs/cgroup") / name
-        if path.exists() and (limit := path.read_text().strip()).isdigit():
-            available = min(available, int(limit))
-    return available
+    return min(available, memory_limit_bytes() or available)

@@ -34,6 +34,11 @@ class Baton(System):
                 "prefill": (sizes.num_prefill, prefill),
                 "decode": (sizes.num_decode, decode),
             }
+        prefill, decode, self._pool_bytes = sizes.split_store()
+        self._tier_bytes = {
+            "prefill": prefill // sizes.num_prefill,
+            "decode": prefill + decode if is_colocated else decode // sizes.num_decode,
+        }
         self._port = take_port()
         self.url = f"http://{HOST}:{self._port}"
         self.counters = {
@@ -54,7 +59,8 @@ class Baton(System):
             *(sys.executable, "-m", "baton", "up", f"--model={sizes.model}"),
             *(f"--port={self._port}", f"--log-dir={self.setup.logs / self.name}"),
             "--set=gateway.heartbeat_seconds=3600",  # an early heartbeat drops the headers
-            f"--set=pool.memory_bytes={sizes.total_store_bytes}",
+            f"--set=pool.memory_bytes={self._pool_bytes}",
+            *(f"--set=host_cache.{role}_bytes={size}" for role, size in self._tier_bytes.items()),
             *(f"--set={setting}" for setting in self._settings),
         ]
         for role, (count, cache_bytes) in self._roles.items():

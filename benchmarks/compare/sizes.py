@@ -29,7 +29,10 @@ class Sizes(BaseModel):
     cache_bytes: ByteSize = ByteSize(12 << 30)
     """Every system has `num_prefill + num_decode` times this much cache in all."""
     store_bytes: ByteSize = ByteSize(12 << 30)
-    """Likewise its host memory: Baton's pool, Mooncake Store, or vLLM's offloading."""
+    """Likewise its host memory: Baton's tiers and pool, Mooncake Store, or vLLM's offloading."""
+    baton_prefill_tier_share: float = Field(default=0.2, ge=0, lt=1)
+    baton_decode_tier_share: float = Field(default=0.7, ge=0, lt=1)
+    """The parts of Baton's host memory that each role's tiers have. The pool has the rest."""
     baton_prefill_share: float = Field(default=0.25, gt=0, lt=1)
     connectors_prefill_share: float = Field(default=0.5, gt=0, lt=1)
     """The part of a system's cache that its prefill engines have."""
@@ -90,6 +93,14 @@ class Sizes(BaseModel):
     @property
     def total_store_bytes(self) -> int:
         return self.store_bytes * self.num_engines
+
+    def split_store(self) -> tuple[int, int, int]:
+        """Baton's host memory: all prefill workers' tiers, all decode workers', and the pool."""
+        prefill = int(self.total_store_bytes * self.baton_prefill_tier_share)
+        decode = int(self.total_store_bytes * self.baton_decode_tier_share)
+        if prefill + decode >= self.total_store_bytes:
+            raise UserError("the shares of Baton's tiers must leave some memory for its pool")
+        return prefill, decode, self.total_store_bytes - prefill - decode
 
     def split_cache(self, prefill_share: float) -> tuple[int, int]:
         """The bytes of each prefill engine, and of each decode engine."""

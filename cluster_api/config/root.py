@@ -13,6 +13,7 @@ from cluster_api.config.autoscale import AutoscaleConfig
 from cluster_api.config.discovery import DiscoveryConfig
 from cluster_api.config.gateway import GatewayConfig
 from cluster_api.config.health import HealthConfig
+from cluster_api.config.host_cache import HostCacheConfig
 from cluster_api.config.pool import PoolConfig
 from cluster_api.config.ray import RayConfig
 from cluster_api.config.retention import RetentionConfig
@@ -49,6 +50,7 @@ class Config(Section):
     decode: DecodeConfig = DecodeConfig()
     transfer: TransferConfig = TransferConfig()
     retention: RetentionConfig = RetentionConfig()
+    host_cache: HostCacheConfig = HostCacheConfig()
     pool: PoolConfig = PoolConfig()
     security: SecurityConfig = SecurityConfig()
     health: HealthConfig = HealthConfig()
@@ -85,4 +87,4 @@ class Config(Section):
     def for_ranks(self) -> dict[str, Any]:
         """The part that travels in vLLM's configuration, which vLLM logs: never a secret."""
         sections = {"host", "advertise_host", "worker", "transfer", "retention", "pool"}
-        return self.model_dump(mode="json", include=sections)
+        return self.model_dump(mode="json", include=sections | {"host_cache"})

@@ -512,20 +512,24 @@ class SnapshotInfo(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     ANCHOR_FIELD_NUMBER: _builtins.int
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
+    IS_ON_HOST_FIELD_NUMBER: _builtins.int
     key: _builtins.bytes
     anchor: _builtins.bytes
     """The key of its tokens rounded down to a whole chunk, by which an index finds it."""
     num_tokens: _builtins.int
+    is_on_host: _builtins.bool
+    """Only the worker's host tier has it. It is stored again whenever this changes."""
     def __init__(
         self,
         *,
         key: _builtins.bytes = ...,
         anchor: _builtins.bytes = ...,
         num_tokens: _builtins.int = ...,
+        is_on_host: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "key", b"key", "num_tokens", b"num_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "is_on_host", b"is_on_host", "key", b"key", "num_tokens", b"num_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,6 +36,7 @@ def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]
         args.distributed_executor_backend = args.distributed_executor_backend or "uni"
     if current_platform.is_cuda() and args.worker_cls == "auto":
         args.worker_cls = "engine_host.vllm_adapter.prompt_graphs.runner.PromptGraphWorker"
+    config = config.model_copy(update={"host_cache": config.host_cache.for_role(profile.role)})
     args.kv_transfer_config = KVTransferConfig(
         kv_connector="SnapshotConnector",
         kv_connector_module_path="kv_transfer.vllm_adapter.connector",

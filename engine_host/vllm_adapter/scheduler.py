@@ -29,6 +29,7 @@ class PolicyScheduler(SnapshotScheduler):
         self.observers: list[EngineObserver] = []
         self._grants: Grants = {}
         self._prompts: dict[str, PendingPrompt] = {}
+        self._reload_keys: dict[str, bytes] = {}
         # vLLM now preempts the last of `running`, whose order is set here.
         self.policy = SchedulingPolicy.FCFS
 
@@ -50,6 +51,9 @@ class PolicyScheduler(SnapshotScheduler):
         is_alone = len(self._grants) == 1 and not self.tables.num_used_blocks
         pinned = [] if is_alone else [b for i in self._grants for b in sources.get(i, ())]
         self.tables.pin(pinned)
+        for request_id in [i for i in self._grants if i in self._reload_keys]:
+            del self._grants[request_id]
+            self.snapshots.start_reload(request_id, self._reload_keys[request_id])
         output = super().schedule(*args)
         self.tables.unpin(pinned)
         for observer in self.observers:
@@ -95,7 +99,7 @@ class PolicyScheduler(SnapshotScheduler):
 
     def _step_inputs(self) -> tuple[StepInputs, dict[str, list[int]]]:
         """Also gives, for each prompt that has not started, the blocks that it resumes from."""
-        prompts, sources = [], {}
+        prompts, sources, self._reload_keys = [], {}, {}
         num_streams = num_sampling = num_seated = 0
         for request_id, state in self.snapshots.states.items():
             request = self.requests[request_id]
@@ -111,6 +115,7 @@ class PolicyScheduler(SnapshotScheduler):
                 prompts.append(self._started_prompt(request))
             elif request.status != _COMPILING:
                 prompt, sources[request_id] = self._waiting_prompt(request)
+                num_seated += prompt.has_memory
                 prompts.append(prompt)
         num_free = self.tables.free.num_free_blocks - self.snapshots.num_spare_blocks
         if not (num_seated or self.snapshots.offers.leases.num_blocks):
@@ -154,16 +159,22 @@ class PolicyScheduler(SnapshotScheduler):
 
     def _waiting_prompt(self, request: Request) -> tuple[PendingPrompt, list[int]]:
         max_tokens, pulls = request.get_max_cache_hit_length(None), self.snapshots.pulls
-        start, source, is_pulling = self.snapshots.foresee_start(request, max_tokens)
+        start, source, is_pulling, reload_key = self.snapshots.foresee_start(request, max_tokens)
         # Its source's blocks cost nothing if something else keeps them in use already.
         num_missing = self._num_peak_blocks(request) - self.tables.num_rows_in_use(source)
-        unoffered, part = pulls.progress(request.request_id) if is_pulling else (0, 0)
+        if reload_key:
+            self._reload_keys[request.request_id] = reload_key
+        if num_reloading := self.snapshots.host.num_reloading_blocks(reload_key):
+            num_missing = max(0, self._num_peak_blocks(request) - num_reloading)
+        is_offered = is_pulling and not reload_key
+        unoffered, part = pulls.progress(request.request_id) if is_offered else (0, 0)
         prompt = PendingPrompt(
             request.request_id,
             num_remaining_tokens=request.num_tokens - start,
             max_chunk_tokens=self.snapshots.max_chunk_tokens(request, start),
             num_missing_blocks=num_missing,
             priority=request.priority,
+            has_memory=num_reloading > 0,
             is_pulling=is_pulling,
             num_unoffered_rows=unoffered,
             num_part_rows=part,

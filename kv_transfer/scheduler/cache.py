@@ -29,6 +29,8 @@ class Snapshot:
     """The keys of its whole chunks."""
     blocks: BlockIds
     reason: Reason
+    keys: PrefixKeys = field(repr=False)
+    """Of its tokens, and perhaps of later ones."""
     num_uses: int = 0
     is_superseded: bool = False
     used_at: int = 0
@@ -41,8 +43,10 @@ class Snapshot:
     def block_ids(self) -> Iterator[int]:
         return chain.from_iterable(self.blocks)
 
-    def info(self) -> SnapshotInfo:
-        return SnapshotInfo(key=self.key, anchor=self.chain[-1], num_tokens=self.num_tokens)
+    def info(self, is_on_host: bool = False) -> SnapshotInfo:
+        return SnapshotInfo(
+            key=self.key, anchor=self.chain[-1], num_tokens=self.num_tokens, is_on_host=is_on_host
+        )
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class SnapshotCache:
         self._snapshots, self._chains = PrefixIndex[Snapshot](), ChainIndex[Snapshot]()
         self._ghosts = PrefixIndex[int]()
         self._num_holders: Counter[int] = Counter()
-        self._clock = 0
+        self._clock = self.num_changes = 0
         self._victims: list[tuple[EvictionRank, bytes]] = []
         """A heap. An entry counts only while it has its snapshot's rank."""
         self._stored: dict[bytes, Snapshot] = {}
@@ -103,7 +107,8 @@ class SnapshotCache:
         key, chunks = keys.at(num_tokens), keys.chain[: num_tokens // CHUNK_TOKENS + 1]
         if known := self.get(key):
             return known
-        snapshot = self._stored[key] = Snapshot(key, num_tokens, chunks, blocks, reason)
+        snapshot = self._stored[key] = Snapshot(key, num_tokens, chunks, blocks, reason, keys)
+        self.num_changes += 1
         _adopt(next(self._snapshots.prefixes_of(keys, num_tokens), None), snapshot)
         self._snapshots.add(key, chunks[-1], num_tokens, snapshot)
         self._chains.add(chunks, key, snapshot)
@@ -117,6 +122,7 @@ class SnapshotCache:
     def use(self, snapshot: Snapshot) -> None:
         """A request resumes from it, here or on a peer."""
         snapshot.num_uses += 1
+        self.num_changes += 1
         snapshot.used_at, snapshot.is_superseded = self._clock, False
         self._enqueue(snapshot)
 
@@ -151,8 +157,27 @@ class SnapshotCache:
             heapq.heappush(self._victims, entry)
         self.evict(snapshot)
 
+    def foresee_evictions(
+        self, num_blocks: int, idle_blocks: Container[int]
+    ) -> tuple[list[Snapshot], set[int]]:
+        """Roughly which snapshots would go to free so many blocks, in order, and those blocks."""
+        victims: list[Snapshot] = []
+        freed: set[int] = set()
+        num_left: dict[int, int] = {}
+        for snapshot in sorted(self, key=lambda each: each.rank) if num_blocks > 0 else ():
+            if len(freed) >= num_blocks:
+                break
+            if idle := list(filter(idle_blocks.__contains__, snapshot.block_ids())):
+                victims.append(snapshot)
+            for block in idle:
+                num_left[block] = num_left.get(block, self._num_holders[block]) - 1
+                if not num_left[block]:
+                    freed.add(block)
+        return victims, freed
+
     def evict(self, snapshot: Snapshot) -> None:
         key, parent = snapshot.key, snapshot.parent
+        self.num_changes += 1
         self._snapshots.discard(key)
         self._chains.remove(snapshot.chain, key)
         self._ghosts.add(key, snapshot.chain[-1], snapshot.num_tokens, snapshot.num_tokens)

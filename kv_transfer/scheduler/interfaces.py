@@ -1,12 +1,12 @@
 """What the snapshot manager needs from an engine, and what it tells its observers."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from cluster_api.state_writes import WriteAbility
 from kv_transfer.layout import Layout
-from kv_transfer.messages import BlockIds
+from kv_transfer.messages import BlockIds, HostSpec
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 
 
@@ -22,6 +22,7 @@ class CacheSpec:
     block_bytes: int
     """Of one block on one rank."""
     is_speculating: bool
+    host: HostSpec = field(default_factory=HostSpec, kw_only=True)
     write_ability: WriteAbility = WriteAbility()  # noqa: RUF009
 
 
@@ -61,6 +62,13 @@ class BlockTables(Protocol):
     @property
     def num_parked_blocks(self) -> int:
         """Held by snapshots alone."""
+
+    @property
+    def idle_blocks(self) -> Container[int]:
+        """Those that snapshots alone hold."""
+
+    def allocate(self, num_blocks: int) -> list[int]:
+        """Pinned blocks, for which snapshots may be evicted. So many must be free."""
 
     def pin(self, block_ids: Iterable[int]) -> None: ...
     def unpin(self, block_ids: Iterable[int]) -> None: ...

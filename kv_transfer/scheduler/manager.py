@@ -16,6 +16,7 @@ from kv_transfer.pool.directory import follow_pool
 from kv_transfer.pool.parts import names_for
 from kv_transfer.scheduler.cache import Match, Snapshot, SnapshotCache
 from kv_transfer.scheduler.chunks import chunk_end, states_inside
+from kv_transfer.scheduler.host_tier import HostTier
 from kv_transfer.scheduler.interfaces import (
     BlockTables,
     CacheSpec,
@@ -32,6 +33,10 @@ from kv_transfer.scheduler.retention import Reason
 # Resuming needs a few more blocks than starting cold. A request that an idle cache keeps turning
 # away would wait forever for them, so it starts cold.
 _MAX_IDLE_LOOKUPS = 3
+# What is reloaded may be evicted again before its request starts.
+_MAX_RELOADS = 3
+# How long a peer's pull waits for room to reload its snapshot in.
+_EXPORT_SECONDS = 2.0
 
 
 class CacheHit(NamedTuple):
@@ -46,6 +51,8 @@ class ExpectedStart(NamedTuple):
     blocks: BlockIds
     """The parked blocks that it would resume from."""
     is_pulling: bool
+    reload_key: bytes = b""
+    """If set, it first waits for this snapshot from the host tier, as it would for a pull."""
 
 
 class SnapshotChanges(NamedTuple):
@@ -55,6 +62,8 @@ class SnapshotChanges(NamedTuple):
     stored: list[SnapshotInfo]
     unpooled: list[bytes]
     pooled: list[SnapshotInfo]
+    num_unparked: int
+    """Snapshots that left the engine's cache, even if the host tier has them."""
 
 
 class SnapshotManager:
@@ -86,6 +95,9 @@ class SnapshotManager:
         leases = Leases(config.transfer.lease_seconds, tables.pin, tables.unpin)
         name = fingerprint(spec.traits)
         self.offers = OfferTracker(leases, tables.block_sizes, spec.num_ranks, name)
+        self.host = HostTier(config, spec, cache, tables)
+        self._exports: dict[str, tuple[bytes, float]] = {}
+        """By lease: the key that is reloaded for it, and when it stops waiting for room."""
         self.pool = PoolJobScheduler(config.pool, cache, tables, spec.num_ranks, worker_id)
         self.pulls = PullTracker(tables, spec.page_tokens, spec.num_ranks, self.pool.on_read)
         self.states: dict[str, RequestSnapshotState] = {}
@@ -117,11 +129,21 @@ class SnapshotManager:
         num_pulled = state.pull.num_tokens if state.pull else 0
         is_pulling = num_pulled > match.num_resumable_tokens
         is_pulling &= not request.skip_reading_external_kv
+        if saved := self._find_reload(request, match, max_tokens):
+            rows = self._rows_of(match.rows.blocks, match.num_rows) if match.rows else ()
+            start = min(max(saved.num_tokens, num_pulled), max_tokens)
+            return ExpectedStart(start, rows, True, saved.key)
         if self._has_states and not is_pulling:
             blocks = match.resumable.blocks if match.resumable else ()
             return ExpectedStart(match.num_resumable_tokens, blocks, False)
         rows = self._rows_of(match.rows.blocks, match.num_rows) if match.rows else ()
         return ExpectedStart(num_pulled if is_pulling else match.num_rows, rows, is_pulling)
+
+    def start_reload(self, request_id: str, key: bytes) -> None:
+        """For an admitted request's `reload_key`. It may do nothing yet: ask again next step."""
+        saved = self.host.cache.get(key)
+        if saved and self.host.reload(saved, self.num_spare_blocks):
+            self.states[request_id].num_reloads += 1
 
     def look_up(self, request: EngineRequest, max_tokens: int) -> CacheHit | None:
         """The parked blocks that a request starts from. Also plans its pull, if it has one."""
@@ -217,11 +239,15 @@ class SnapshotManager:
 
     def take_rank_jobs(self) -> RankJobs:
         pool_jobs = self.pool.take_jobs(time.monotonic(), self._can_pin)
+        self._tend_exports()
         jobs = RankJobs(self.offers.take_seals(), *self.pulls.take_jobs(), pool_jobs)
+        jobs.host = self.host.take_jobs()
         jobs.state_writes, self._state_writes = self._state_writes, []
         return jobs
 
     def on_rank_results(self, of_ranks: Sequence[RankResults]) -> None:
+        self.host.on_rank_results(of_ranks)
+        self._tend_exports()
         self.offers.on_rank_results(of_ranks)
         self.pulls.on_rank_results(of_ranks)
         self.pool.on_rank_results(of_ranks, time.monotonic())
@@ -229,13 +255,17 @@ class SnapshotManager:
     @property
     def has_rank_work(self) -> bool:
         """Whether the engine must step even if it has no request."""
-        return self.offers.is_sealing or self.pool.has_work(time.monotonic())
+        is_copying = self.host.is_busy or bool(self._exports)
+        return is_copying or self.offers.is_sealing or self.pool.has_work(time.monotonic())
 
     # For the host and the roles.
 
     def offer_parked(self, lease_id: str, key: bytes) -> bool:
-        """False if there is no snapshot of that key."""
+        """False if there is no snapshot of that key. One in the host tier is reloaded first."""
         snapshot = self.cache.get(key)
+        if snapshot is None and self.host.cache.get(key):
+            self._exports[lease_id] = key, time.monotonic() + _EXPORT_SECONDS
+            return True
         if snapshot is None:
             return False
         self.cache.use(snapshot)
@@ -257,6 +287,7 @@ class SnapshotManager:
     def end_lease(self, lease_id: str) -> None:
         """Also stops a prefill from offering more under it."""
         self.offers.release(lease_id)
+        self._exports.pop(lease_id, None)
         for state in self.states.values():
             if state.export_lease_id == lease_id:
                 state.export_lease_id = ""
@@ -286,6 +317,8 @@ class SnapshotManager:
         return False
 
     def evict_all(self) -> None:
+        """From the host tier too."""
+        self.host.clear()
         for snapshot in list(self.cache):
             self.cache.evict(snapshot)
 
@@ -306,11 +339,20 @@ class SnapshotManager:
 
     def take_changes(self) -> SnapshotChanges:
         evicted, stored = self.cache.take_changes()
-        infos = [snapshot.info() for snapshot in stored]
-        return SnapshotChanges(evicted, infos, *self.pool.directory.take_changes())
+        dropped, saved = self.host.cache.take_changes()
+        infos, gone = [snapshot.info() for snapshot in stored], []
+        for key in dict.fromkeys([*evicted, *dropped, *(snapshot.key for snapshot in saved)]):
+            if self.cache.get(key):
+                continue
+            if snapshot := self.host.cache.get(key):
+                infos.append(snapshot.info(is_on_host=True))
+            else:
+                gone.append(key)
+        return SnapshotChanges(gone, infos, *self.pool.directory.take_changes(), len(evicted))
 
     def list_parked(self) -> list[SnapshotInfo]:
-        return [snapshot.info() for snapshot in self.cache]
+        saved = [each.info(True) for each in self.host.cache if not self.cache.get(each.key)]
+        return [snapshot.info() for snapshot in self.cache] + saved
 
     def list_pooled(self) -> list[SnapshotInfo]:
         return self.pool.directory.infos()
@@ -346,6 +388,43 @@ class SnapshotManager:
             state.keys.extend(pack_tokens(request.all_token_ids[len(state.keys) :]))
         return state
 
+    def _find_reload(
+        self, request: EngineRequest, match: Match, max_tokens: int
+    ) -> Snapshot | None:
+        """What the host tier has for a waiting request, beyond its `match` in the cache."""
+        state = self.states[request.request_id]
+        if not self.host.is_used or request.skip_reading_external_kv:
+            return None
+        found = self.host.cache.match(state.keys, max_tokens)
+        num_pulled = state.pull.num_tokens if state.pull else 0
+        if self._has_states and num_pulled <= max(
+            found.num_resumable_tokens, match.num_resumable_tokens
+        ):
+            is_longer = found.num_resumable_tokens > match.num_resumable_tokens
+            saved = found.resumable if is_longer else None
+        else:  # only rows are of use, and they must be most of what the reload copies
+            num_gained = found.num_rows - match.num_rows
+            num_copied = found.rows.num_tokens - match.num_rows if found.rows else 0
+            is_worth = num_gained >= max(self.spec.page_tokens, num_copied / 2)
+            saved = found.rows if is_worth else None
+        if saved is None or self.cache.get(saved.key):
+            return None
+        is_running = self.host.num_reloading_blocks(saved.key)
+        return saved if is_running or state.num_reloads < _MAX_RELOADS else None
+
+    def _tend_exports(self) -> None:
+        for lease_id, (key, deadline) in list(self._exports.items()):
+            saved = self.host.cache.get(key)
+            if self.cache.get(key):
+                self.offer_parked(lease_id, key)
+            elif saved is None:
+                self.refuse_offer(lease_id, "the snapshot was evicted")
+            elif self.host.reload(saved, self.num_spare_blocks) or time.monotonic() < deadline:
+                continue
+            else:
+                self.refuse_offer(lease_id, "no room to reload the snapshot")
+            del self._exports[lease_id]
+
     def _rows_of(self, blocks: BlockIds, num_tokens: int) -> BlockIds:
         """The pages of a snapshot's first tokens, without its state."""
         groups = zip(blocks, self._tables.block_sizes, self._tables.is_state, strict=True)
@@ -363,7 +442,8 @@ class SnapshotManager:
             self.cache.use(resumed)
         is_pulled = state.reuse.source in (Reuse.PEER, Reuse.POOL)
         state.is_extending = resumed.reason == Reason.ANSWER_END if resumed else is_pulled
-        self.cache.supersede(state.keys, start - (start in state.cuts))
+        for cache in (self.cache, self.host.cache):
+            cache.supersede(state.keys, start - (start in state.cuts))
 
     def _ends_on_exact_state(self, request: EngineRequest, state: RequestSnapshotState) -> bool:
         """Whether the request's blocks hold the state after `num_computed_tokens` known tokens.
@@ -408,4 +488,5 @@ class SnapshotManager:
     ) -> None:
         snapshot = self.cache.park(state.keys, num_tokens, blocks, reason)
         if not state.is_probe:
+            self.host.on_parked(snapshot)
             self.pool.on_parked(snapshot, time.monotonic(), state.is_extending)

@@ -43,6 +43,7 @@ class RequestSnapshotState:
     is_extending: bool = False
     """Whether it resumed at the end of an answer, as a pull is taken to."""
     num_idle_lookups: int = 0
+    num_reloads: int = 0
     has_started: bool = False
     is_probe: bool = False
     """A warm-up or a canary: it parks only at its cuts, and nothing counts or pools it."""

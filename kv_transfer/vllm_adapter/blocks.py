@@ -1,6 +1,6 @@
 """vLLM's block pool, with parked snapshots living among its free blocks."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
@@ -84,6 +84,13 @@ class VllmBlockTables:
     @property
     def num_parked_blocks(self) -> int:
         return len(self.free.parked)
+
+    @property
+    def idle_blocks(self) -> Container[int]:
+        return self.free.parked
+
+    def allocate(self, num_blocks: int) -> list[int]:
+        return [block.block_id for block in self.pool.get_new_blocks(num_blocks)]
 
     def num_peak_blocks(self, num_tokens: int) -> int:
         """The most that a prompt holds at once, with a copy of the page that it resumes in."""

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm._custom_ops import swap_blocks_batch
 from vllm.config import VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -18,11 +20,12 @@ from vllm.v1.request import Request
 
 from cluster_api.config import Config
 from kv_transfer.layout import Layout, fingerprint
-from kv_transfer.messages import RankJobs, RankResults
+from kv_transfer.messages import HostSpec, RankJobs, RankResults
 from kv_transfer.scheduler.manager import SnapshotManager
 from kv_transfer.vllm_adapter.regions import cache_memory
 from kv_transfer.vllm_adapter.traits import engine_traits
 from kv_transfer.worker.connector_worker import SnapshotConnectorWorker
+from kv_transfer.worker.host_memory import HostMemory
 
 
 @dataclass
@@ -44,10 +47,19 @@ class SnapshotConnectorWorkerMetadata(KVConnectorWorkerMetadata):
 class SnapshotHandshakeMetadata(KVConnectorHandshakeMetadata):
     layout: Layout
     traits: dict[str, str]
+    host: HostSpec
 
 
 def baton_config(vllm_config: VllmConfig) -> Config:
     return Config.model_validate(vllm_config.kv_transfer_config.kv_connector_extra_config["baton"])
+
+
+def _all_gather(value: Any) -> list[Any]:
+    group = get_tp_group()
+    values = [value] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(values, value, group=group.cpu_group)
+    return values
 
 
 class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
@@ -80,8 +92,11 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
         config = baton_config(self._vllm_config)
         memory = cache_memory(self._vllm_config, self._kv_cache_config, self._tensors)
         traits = engine_traits(self._vllm_config, config.worker.weights_id) | memory.layout.traits()
-        self._handshake = SnapshotHandshakeMetadata(memory.layout, traits)
-        self.worker = SnapshotConnectorWorker(config, memory, fingerprint(traits))
+        host = HostMemory(config.host_cache, memory, _all_gather)
+        self._handshake = SnapshotHandshakeMetadata(memory.layout, traits, host.spec)
+        self.worker = SnapshotConnectorWorker(
+            config, memory, fingerprint(traits), host, swap_blocks_batch
+        )
 
     def get_handshake_metadata(self) -> SnapshotHandshakeMetadata:
         return self._handshake

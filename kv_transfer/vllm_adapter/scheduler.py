@@ -40,6 +40,7 @@ class SnapshotScheduler(Scheduler):
             page_tokens=self.block_size,
             block_bytes=int(cache_config.kv_cache_tensors[0].size // cache_config.num_blocks),
             is_speculating=self.num_spec_tokens > 0,
+            host=handshake.host,
             write_ability=write_ability if any(self.tables.is_state) else ANY_STATES,
         )
         self.snapshots = SnapshotManager(

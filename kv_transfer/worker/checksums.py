@@ -31,6 +31,15 @@ def state_checksums(runs: Runs, key: bytes, device: torch.device) -> Sums:
     return sums + np.uint64(int.from_bytes(key[:8], "little"))
 
 
+def block_checksums(runs: Runs, owners: Table, device: torch.device) -> Sums:
+    """One for each block. `owners` numbers each run's block, from 0 and without a gap."""
+    num_blocks, num_chunks = int(owners.max()) + 1, -(-int(runs.num_units.max()) // CHUNK_TOKENS)
+    numbers = owners * num_chunks * CHUNK_TOKENS
+    sums = _add_up(runs, numbers, CHUNK_TOKENS, num_blocks * num_chunks, device)
+    totals: Sums = sums.reshape(num_blocks, num_chunks).sum(axis=1, dtype=np.uint64)
+    return totals
+
+
 def _add_up(runs: Runs, numbers: Table, group: int, num_totals: int, device: torch.device) -> Sums:
     places = (runs.region + 1 << 32) + runs.first_unit
     table = np.stack([runs.address, runs.num_units, runs.unit_bytes // WORD, places, numbers], 1)

@@ -12,6 +12,8 @@ from kv_transfer.messages import PullReport, RankJobs, RankResults
 from kv_transfer.mooncake.transport import MooncakeTransport
 from kv_transfer.pool.pull import PoolPull
 from kv_transfer.pool.worker import PoolWorker
+from kv_transfer.worker.host_copies import BatchCopy, HostCopier
+from kv_transfer.worker.host_memory import HostMemory
 from kv_transfer.worker.memory import CacheMemory
 from kv_transfer.worker.pull import PeerPull
 from kv_transfer.worker.read_pool import StagedReadPool
@@ -28,7 +30,14 @@ class SnapshotConnectorWorker:
     gives exactly one report however it ends: the scheduler keeps its blocks until then.
     """
 
-    def __init__(self, config: Config, memory: CacheMemory, fingerprint: str) -> None:
+    def __init__(
+        self,
+        config: Config,
+        memory: CacheMemory,
+        fingerprint: str,
+        host: HostMemory,
+        batch_copy: BatchCopy,
+    ) -> None:
         config = with_nearest_devices(config, memory.device)
         self._memory, self._fingerprint = memory, fingerprint
         self._progress_listeners: list[Callable[[], None]] = []
@@ -40,6 +49,7 @@ class SnapshotConnectorWorker:
             config.transfer, config.reachable_host, memory.device, self._window_bytes
         )
         check_own_read(config.transfer, self._server, self._lanes, memory.device)
+        self.host_copier = HostCopier(memory, host, batch_copy, self._on_progress)
         self._pool: PoolWorker | None = None
         if config.pool.is_used:
             self._pool = PoolWorker(config, memory, fingerprint, self._on_progress)
@@ -59,6 +69,7 @@ class SnapshotConnectorWorker:
 
     def start_pulls(self, jobs: RankJobs) -> None:
         """Before the step's forward pass, so that bytes move while it runs."""
+        self.host_copier.submit(job for job in jobs.host if not job.is_save)
         for job in jobs.pulls:
             pull = (
                 PoolPull(job, self._pool)
@@ -85,6 +96,7 @@ class SnapshotConnectorWorker:
                 offer.key if offer.end_row == offer.num_tokens else None,
             )
             self._results.shards.append((offer.lease_id, offer.first_row, self._memory.rank, shard))
+        self.host_copier.submit(job for job in jobs.host if job.is_save)
         if self._pool:
             self._pool.submit(jobs.pool)
 
@@ -98,7 +110,8 @@ class SnapshotConnectorWorker:
     def take_rank_results(self) -> RankResults | None:
         results, quarantined = self._results, self._lanes.quarantined_bytes
         results.pool = self._pool.take_reports() if self._pool else []
-        has_news = results.shards or results.pulls or results.pool
+        results.host = self.host_copier.take_reports()
+        has_news = results.host or results.shards or results.pulls or results.pool
         if not (has_news or quarantined or self._reported_quarantine):
             return None
         results.quarantined_bytes = self._reported_quarantine = quarantined

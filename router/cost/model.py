@@ -53,6 +53,10 @@ class TransferCost(NamedTuple):
         return self.pull + self.byte * num_bytes
 
 
+# From the host tier: half of PCIe 5's rate, since a reload is also checked and reported.
+RELOAD = TransferCost(0.01, 4e-11)
+
+
 def step_tokens_of(hello: Hello) -> int:
     return hello.max_step_tokens or _DEFAULT_STEP_TOKENS
 

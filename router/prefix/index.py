@@ -8,7 +8,7 @@ Keys are held as 64-bit hashes. A collision costs one failed pull: workers check
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import compress, count
 from typing import NamedTuple
 
@@ -42,6 +42,8 @@ class SnapshotIndex:
         """By anchor: for each key under it, one byte that counts the tokens past the anchor."""
         self._places: dict[str, dict[int, int]] = {}
         """By holder and key: `anchor * CHUNK_TOKENS + tail`."""
+        self._on_host: dict[str, set[int]] = {}
+        """By worker: the keys that only its host tier has."""
 
     def __len__(self) -> int:
         return sum(map(len, self._places.values()))
@@ -57,6 +59,8 @@ class SnapshotIndex:
             name, anchor, tail = hash(info.key), hash(info.anchor), info.num_tokens % CHUNK_TOKENS
             self._remove(holder, name)
             places[name] = anchor * CHUNK_TOKENS + tail
+            if info.is_on_host:
+                self._on_host.setdefault(holder, set()).add(name)
             if name not in self._holders:
                 self._tails[anchor] = self._tails.get(anchor, b"") + bytes([tail])
             self._holders[name] = self._holders.get(name, ()) + alone
@@ -67,6 +71,12 @@ class SnapshotIndex:
         for name in list(self._places.get(holder, ())):
             self._remove(holder, name)
         self._places.pop(holder, None)
+        self._on_host.pop(holder, None)
+
+    def find_on_host(self, found: Mapping[str, Resumable]) -> set[str]:
+        """The holders that would first have to reload these snapshots."""
+        on_host = self._on_host.get
+        return {holder for holder, (_, key) in found.items() if hash(key) in on_host(holder, ())}
 
     def holders(self, key: bytes) -> tuple[str, ...]:
         return self._holders.get(hash(key), ())
@@ -87,6 +97,8 @@ class SnapshotIndex:
         place = self._places[holder].pop(name, None)
         if place is None:
             return
+        if on_host := self._on_host.get(holder):
+            on_host.discard(name)
         if others := tuple(other for other in self._holders.pop(name) if other != holder):
             self._holders[name] = others
             return

@@ -121,10 +121,11 @@ class ClusterState:
             )
         else:
             rows = dict.fromkeys(self.index.holders(entry.seen.key), entry.seen.num_tokens)
+            on_host = self.index.find_on_host(resumable)
             size = len(keys), entry.num_output_tokens
             route = ROUTE_LOCAL if entry.ticket.is_suspect else request.route
             placement = PlacementRequest(
-                *size, route, resumable, rows, num_queued, request.priority
+                *size, route, resumable, rows, num_queued, request.priority, on_host=on_host
             )
         views = self.views()
         draining = [tracker.view for worker, tracker in self.trackers.items() if worker.is_draining]

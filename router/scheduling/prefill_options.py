@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from cluster_api.config.admission import AdmissionConfig
+from router.cost.model import RELOAD
 from router.scheduling.interference import measure_interference
 from router.scheduling.types import PlacementRequest, Source, WorkerView
 
@@ -54,6 +55,13 @@ def count_resumable(worker: WorkerView, request: PlacementRequest) -> int:
         return count_rows(worker, request)
     snapshot = request.resumable.get(worker.id)
     return snapshot.num_tokens if snapshot else 0
+
+
+def reload_seconds(worker: WorkerView, request: PlacementRequest) -> float:
+    """Until its snapshot is in its cache, if only its host tier has it."""
+    if worker.id not in request.on_host:
+        return 0.0
+    return RELOAD.seconds(worker.rank_bytes(request.resumable[worker.id].num_tokens))
 
 
 def step_in_progress_seconds(worker: WorkerView) -> float:
@@ -120,12 +128,13 @@ def cheapest_option(
             worker, source, start, wait, ahead * (1 + pause), compute, seconds, cost
         )
 
-    best = price(None, own, 0.0, 0.0)
+    reloading = reload_seconds(worker, request)
+    best = price(None, own, reloading, 0.0)
     for source, delay in pulls:
         if own < (start := source.snapshot.num_tokens) < end:
             link = worker.pool if source.is_pool else worker.peer
             moving = link.seconds(worker.state_bytes + max(0, start - rows) * worker.row_bytes)
-            pulled = price(source, start, delay, moving)
+            pulled = price(source, start, max(delay, reloading), moving)
             best = pulled if pulled.cost < best.cost else best
     return best
 

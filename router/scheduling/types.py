@@ -1,6 +1,6 @@
 """What placement is given, and what it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from cluster_api.proto.generation_pb2 import ROUTE_AUTO, Route
@@ -96,6 +96,8 @@ class PlacementRequest:
     num_queued: int = 0
     """Requests that wait behind it."""
     priority: int = 0
+    on_host: Collection[str] = field(default=(), kw_only=True)
+    """The workers whose `resumable` snapshot is only in their host tier."""
 
 
 @dataclass(frozen=True)

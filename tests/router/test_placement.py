@@ -156,3 +156,18 @@ def test_the_reason_gives_the_path_the_margin_and_the_reuse():
     reason = plan_for({"p": {}, "d": BUSY}, 100_000, {"d": 95_000}).reason
     assert reason.startswith("disaggregated (") and "s cheaper than local" in reason
     assert "p pulls 95000 tokens from d and computes 5000" in reason
+
+
+def test_a_snapshot_in_a_host_tier_costs_its_reload_and_is_named():
+    views = [WorkerView(name, "decode", **K3) for name in ("d0", "d1")]
+
+    def plan(*on_host):
+        held = dict.fromkeys(("d0", "d1"), Resumable(100_000, b"k"))
+        need = PlacementRequest(100_500, 300, ROUTE_AUTO, held, on_host=on_host)
+        return place(views, need, AdmissionConfig())
+
+    assert (plan("d0").decode, plan("d1").decode) == ("d1", "d0")
+    reloaded, parked = plan("d0", "d1"), plan()
+    assert 0.06 < reloaded.first_token_seconds - parked.first_token_seconds < 0.3
+    assert "host tier" in reloaded.reason
+    assert "host tier" not in parked.reason

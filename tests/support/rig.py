@@ -55,7 +55,7 @@ class EngineRig:
     def __init__(self, settings, flags):
         os.environ |= {"OMP_NUM_THREADS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
-        from vllm.distributed.kv_transfer import get_kv_transfer_group
+        from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 
         from baton.models import find_model
         from cluster_api.config import load_config
@@ -67,13 +67,14 @@ class EngineRig:
         from engine_host.vllm_adapter.requests import RequestBuilder
 
         self.config = load_config(None, settings, {})
-        flags = [*find_model("k3-mini").engine_flags(), *flags]
+        flags = [*find_model(self.config.model).engine_flags(), *flags]
         policy = StreamFirstPolicy(self.config.decode)
         self.engine = VllmEngine(build_vllm_config(self.config, DECODE, flags), policy, "rig")
         self.builder = RequestBuilder(self.config, self.engine, load_roles(self.engine))
         self.scheduler, self.snapshots = self.engine.core.scheduler, self.engine.snapshots
-        self.worker = get_kv_transfer_group().worker
-        self.memory = self.worker._memory
+        if has_kv_transfer_group():  # or the ranks are other processes
+            self.worker = get_kv_transfer_group().worker
+            self.memory = self.worker._memory
         self.results, self.states, self.held = {}, {}, []
 
     def call(self, function, *arguments):
@@ -119,7 +120,7 @@ class EngineRig:
         self.settle()
         return result
 
-    def step(self):
+    def step(self, pause_seconds=0.002):
         self.snapshots.pool.directory.take_changes()
         outputs, did_compute, _ = self.engine.step() if self.engine.has_work else ([], False, [])
         for output in outputs:
@@ -127,7 +128,8 @@ class EngineRig:
                 result.tokens += output.token_ids
                 result.logprobs += [step.values[0] for step in output.logprobs]
         if not (did_compute or outputs):
-            time.sleep(0.002)
+            time.sleep(pause_seconds)
+        return bool(did_compute or outputs)
 
     def step_until(self, condition, seconds=60):
         deadline = time.monotonic() + seconds
@@ -142,14 +144,23 @@ class EngineRig:
         assert self.scheduler.tables.num_used_blocks == len(self.held)
 
     def reset(self):
-        """Back to an empty cache, with no pool writes and no replays."""
+        """Back to an empty cache, with no host tier, no pool writes and no replays."""
         self.scheduler.tables.pool.free_blocks(self.held)
         self.held, self.snapshots.is_speculating, self.snapshots.pool.is_used = [], False, False
+        self.snapshots.host.is_used = False
         self.evict_all()
         self.settle()
 
     def evict_all(self):
         self.snapshots.evict_all()
+
+    def use_host_tier(self):
+        self.snapshots.host.is_used = True
+
+    def evict_parked(self):
+        """The host tier keeps its copies."""
+        for snapshot in list(self.snapshots.cache):
+            self.snapshots.cache.evict(snapshot)
 
     def shrink_to(self, num_blocks):
         pool = self.scheduler.tables.pool

@@ -90,3 +90,12 @@ def test_a_restarted_worker_holds_nothing_but_its_pool_entries_remain():
     assert (plan.source.is_pool, plan.num_cached_tokens) == (True, 150)
     desk.report("d", unpooled=[snapshot(TRUNK[:150]).key])
     assert lengths(desk.dispatcher.cluster.index, TRUNK) == {}
+
+
+def test_the_index_follows_a_snapshot_between_tiers():
+    index, info = SnapshotIndex(), snapshot(TRUNK[:100])
+    for is_on_host in (False, True, False):
+        info.is_on_host = is_on_host
+        index.update("a", [], [info])
+        found = index.lookup(PrefixKeys(pack_tokens(TRUNK), ""))
+        assert (list(found), index.find_on_host(found)) == (["a"], {"a"} if is_on_host else set())

@@ -1,0 +1,26 @@
+from typing import Annotated
+
+from pydantic import Field, PositiveInt
+
+from cluster_api.config.section import Bytes, Section
+
+
+class HostCacheConfig(Section):
+    memory_bytes: Annotated[Bytes, Field(ge=0)] | None = None
+    """Each rank's host tier. 0 turns it off.
+
+    By default a rank's share of a third of the machine's or the container's memory, up to four
+    times its cache on a GPU, and up to 256 MiB on a CPU.
+    """
+    prefill_bytes: Annotated[Bytes, Field(ge=0)] | None = None
+    """In place of `memory_bytes`, for workers that start in the prefill role."""
+    decode_bytes: Annotated[Bytes, Field(ge=0)] | None = None
+    """In place of `memory_bytes`, for workers that start in the decode role."""
+    ranks_per_machine: PositiveInt | None = None
+    """The ranks that share that third. `baton up` counts them. By default, one for each GPU."""
+    ahead_share: float = Field(default=0.35, gt=0, le=1)
+    """With a full tier, this share of the cache is still kept empty or copied, ready to give up."""
+
+    def for_role(self, role: str) -> "HostCacheConfig":
+        own = self.prefill_bytes if role == "prefill" else self.decode_bytes
+        return self if own is None else self.model_copy(update={"memory_bytes": own})

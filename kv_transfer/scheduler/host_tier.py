@@ -1,0 +1,256 @@
+"""The scheduler's side of the host tier: what to save, what to drop, and reloads."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, count
+from weakref import WeakSet
+
+from cluster_api.config import Config
+from kv_transfer.messages import BlockCopy, BlockIds, HostJob, HostReport, RankResults
+from kv_transfer.scheduler import host_metrics as metrics
+from kv_transfer.scheduler.cache import Snapshot, SnapshotCache
+from kv_transfer.scheduler.host_slots import HostSlots
+from kv_transfer.scheduler.interfaces import BlockTables, CacheSpec
+from kv_transfer.scheduler.retention import Reason
+
+
+@dataclass
+class _RunningCopy:
+    job: HostJob
+    snapshot: Snapshot
+    """The tier's."""
+    blocks: BlockIds
+    """In the engine's cache."""
+    pinned: list[int]
+    is_urgent: bool = False
+    reports: list[HostReport] = field(default_factory=list)
+
+
+class HostTier:
+    """Owns the snapshots in host memory and the running copies. For the engine's thread only.
+
+    A snapshot is saved when it is parked, if there is room. A full tier gives up its copies of what
+    the engine's cache will keep longest, and saves what that will evict next, so that the two
+    mostly hold different sessions. A reload parks the snapshot in the engine's cache again.
+
+    What must stay true:
+    - Both ends of a copy stay pinned until every rank has answered.
+    - A reloaded snapshot is parked only if every rank's checksums passed.
+    - A block of `cache` may be read only when `is_readable` says so.
+    """
+
+    def __init__(
+        self, config: Config, spec: CacheSpec, parked: SnapshotCache, tables: BlockTables
+    ) -> None:
+        self._spec, self._parked, self._tables = spec, parked, tables
+        self._ahead_share = config.host_cache.ahead_share
+        self.slots = HostSlots(spec.host.num_slots, config.retention.half_life)
+        self.cache = self.slots.cache
+        self.is_used = spec.host.num_slots > 0
+        self._ids = count()
+        self._unsent: list[HostJob] = []
+        self._running: dict[int, _RunningCopy] = {}
+        self._reloads: dict[bytes, _RunningCopy] = {}
+        self._unwritten: set[int] = set()
+        self._at_risk: set[Snapshot] = set()
+        self._tried: WeakSet[Snapshot] = WeakSet()
+        """Each gets one urgent save, or a small tier would swap them for each other forever."""
+        self._looked_at = (0, 0, 0)
+        slots, share = self.slots, spec.host.slot_bytes / spec.host.num_sharers
+        metrics.TIER_BYTES.labels("capacity").set(slots.num_slots * share)
+        metrics.TIER_BYTES.labels("used").set_function(
+            lambda: (slots.num_slots - slots.num_empty) * share
+        )
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
+    def is_readable(self, snapshot: Snapshot) -> bool:
+        return self._unwritten.isdisjoint(snapshot.block_ids())
+
+    def num_reloading_blocks(self, key: bytes) -> int:
+        """The blocks of the engine's cache that a running reload of it holds, or 0."""
+        return len(self._reloads[key].pinned) if key in self._reloads else 0
+
+    def on_parked(self, snapshot: Snapshot) -> None:
+        """Its blocks must be complete once the next step has run."""
+        if self.is_used and not self.cache.get(snapshot.key):
+            self._save(snapshot, is_urgent=False)
+
+    def reload(self, snapshot: Snapshot, num_spare_blocks: int) -> bool:
+        """Start bringing one of `cache` back. False if that has to wait."""
+        if snapshot.key in self._reloads:
+            return True
+        self.slots.pin(snapshot.block_ids())  # or it could be the one to make room
+        self._save_ahead()
+        self.slots.unpin(snapshot.block_ids())
+        shared = self._shared_pages(self._parked, snapshot)
+        pinned = list(chain.from_iterable(shared))
+        num_new = sum(map(len, snapshot.blocks)) - len(pinned)
+        # While the next victims are pinned, the allocator would take others, which have no copy.
+        if self._is_saving_ahead and self._would_lose_any(num_new):
+            return False
+        if self.cache.get(snapshot.key) is not snapshot or not self.is_readable(snapshot):
+            return False
+        if self._tables.num_free_without(pinned) < num_new + num_spare_blocks:
+            return False
+        self._tables.pin(pinned)
+        blocks = tuple(
+            held + self._tables.allocate(len(ids) - len(held))
+            for held, ids in zip(shared, snapshot.blocks, strict=True)
+        )
+        self.slots.pin(snapshot.block_ids())
+        self.cache.use(snapshot)
+        pinned = list(chain.from_iterable(blocks))
+        self._reloads[snapshot.key] = self._start(False, snapshot, blocks, shared, pinned)
+        return True
+
+    def clear(self) -> None:
+        """A reload that is running then parks nothing."""
+        for snapshot in list(self.cache):
+            self.cache.evict(snapshot)
+
+    def take_jobs(self) -> list[HostJob]:
+        self._save_ahead()
+        jobs, self._unsent = self._unsent, []
+        return jobs
+
+    def on_rank_results(self, of_ranks: Sequence[RankResults]) -> None:
+        for report in (report for results in of_ranks for report in results.host):
+            running = self._running[report.job_id]
+            running.reports.append(report)
+            if len(running.reports) == self._spec.num_ranks:
+                self._end(self._running.pop(report.job_id))
+        self._save_ahead()
+
+    @property
+    def _is_saving_ahead(self) -> bool:
+        return any(each.is_urgent for each in self._running.values())
+
+    @property
+    def _num_empty_blocks(self) -> int:
+        tables = self._tables
+        return tables.num_blocks - tables.num_used_blocks - tables.num_parked_blocks
+
+    def _save_ahead(self) -> None:
+        """Save the snapshots that the engine's cache would evict next."""
+        if not self.is_used or self._is_saving_ahead:
+            return
+        now = self._parked.num_changes, self._num_empty_blocks, self._tables.num_parked_blocks
+        if now == self._looked_at:
+            return
+        self._looked_at = now
+        num_wanted = int(self._ahead_share * self._tables.num_blocks) - self._num_empty_blocks
+        victims, freed = self._parked.foresee_evictions(num_wanted, self._tables.idle_blocks)
+        self._at_risk = set(victims)
+        for snapshot in reversed(victims):
+            if snapshot.is_superseded or snapshot in self._tried or self.cache.get(snapshot.key):
+                continue
+            if snapshot.reason == Reason.INTERVAL and not self._is_rung_cheap(snapshot, freed):
+                continue
+            self._tried.add(snapshot)
+            self._save(snapshot, is_urgent=True)
+
+    def _would_lose_any(self, num_blocks: int) -> bool:
+        """Whether allocating so many blocks now would evict a session that has no copy."""
+        num_missing = num_blocks - self._num_empty_blocks
+        victims, _ = self._parked.foresee_evictions(num_missing, self._tables.idle_blocks)
+        return not all(
+            each.is_superseded or each.reason == Reason.INTERVAL or self.cache.get(each.key)
+            for each in victims
+        )
+
+    def _is_rung_cheap(self, snapshot: Snapshot, freed: set[int]) -> bool:
+        """It is seldom used, so it is not worth a second copy of rows that stay in the cache."""
+        groups = zip(snapshot.blocks, self._shared_pages(self.cache, snapshot), strict=True)
+        return all(freed.issuperset(ids[len(held) : -1]) for ids, held in groups)
+
+    def _save(self, source: Snapshot, is_urgent: bool) -> None:
+        shared = self._shared_pages(self.cache, source)
+        new = [ids[len(held) :] for ids, held in zip(source.blocks, shared, strict=True)]
+        widths = self._spec.host.slots_per_block
+        self.slots.pin(chain.from_iterable(shared))
+        if not self._make_room(sum(len(ids) * widths[g] for g, ids in enumerate(new)), is_urgent):
+            self.slots.unpin(chain.from_iterable(shared))
+            return
+        made = [[self.slots.allocate(widths[g]) for _ in ids] for g, ids in enumerate(new)]
+        self._unwritten.update(chain.from_iterable(made))
+        blocks = tuple(held + ids for held, ids in zip(shared, made, strict=True))
+        saved = self.cache.park(source.keys, source.num_tokens, blocks, source.reason)
+        pinned = list(chain.from_iterable(new))
+        self._tables.pin(pinned)
+        self._start(True, saved, source.blocks, shared, pinned).is_urgent = is_urgent
+
+    def _make_room(self, num_slots: int, is_urgent: bool) -> bool:
+        slots = self.slots
+        if slots.num_empty >= num_slots:
+            return True
+        if slots.num_unpinned < num_slots:
+            return False
+        for snapshot in self._expendable(is_urgent):
+            self.cache.evict(snapshot)
+            if twin := self._parked.get(snapshot.key):
+                self._tried.discard(twin)
+            if slots.num_empty >= num_slots:
+                return True
+        while is_urgent and slots.num_empty < num_slots:
+            self.cache.evict_one(slots)
+        return is_urgent
+
+    def _expendable(self, with_twins: bool) -> Iterable[Snapshot]:
+        """What sessions have left behind, and then what the engine's cache will keep longest."""
+        idle = [each for each in self.cache if each.key not in self._reloads]
+        yield from sorted((each for each in idle if each.is_superseded), key=lambda s: s.rank)
+        if with_twins:
+            pairs = [(self._parked.get(each.key), each) for each in idle if not each.is_superseded]
+            safe = [(twin.rank, each) for twin, each in pairs if twin and twin not in self._at_risk]
+            yield from (each for _, each in sorted(safe, key=lambda pair: pair[0], reverse=True))
+            # A rung that the cache has evicted would keep its session's rows in both places.
+            rungs = [each for twin, each in pairs if not twin and each.reason == Reason.INTERVAL]
+            for rung in sorted(rungs, key=lambda each: each.num_tokens, reverse=True):
+                match = self._parked.match(rung.keys, len(rung.keys))
+                if match.num_rows >= rung.num_tokens and match.rows not in self._at_risk:
+                    yield rung
+
+    def _shared_pages(self, cache: SnapshotCache, snapshot: Snapshot) -> BlockIds:
+        """The whole pages of its rows that `cache` has."""
+        match, tables = cache.match(snapshot.keys, snapshot.num_tokens), self._tables
+        return tuple(
+            match.rows.blocks[group][: match.num_rows // size]
+            if match.rows and not tables.is_state[group]
+            else []
+            for group, size in enumerate(tables.block_sizes)
+        )
+
+    def _start(
+        self, is_save: bool, saved: Snapshot, blocks: BlockIds, shared: BlockIds, pinned: list[int]
+    ) -> _RunningCopy:
+        copies = [
+            BlockCopy(group, page, blocks[group][page], ids[page], self.slots.slots_of[ids[page]])
+            for group, ids in enumerate(saved.blocks)
+            for page in range(len(shared[group]), len(ids))
+        ]
+        job = HostJob(next(self._ids), is_save, saved.num_tokens, blocks, copies)
+        self._unsent.append(job)
+        running = self._running[job.id] = _RunningCopy(job, saved, blocks, pinned)
+        return running
+
+    def _end(self, running: _RunningCopy) -> None:
+        job, saved, reports = running.job, running.snapshot, running.reports
+        bad = {block for report in reports for block in report.bad_blocks}
+        kind = "save" if job.is_save else "reload"
+        metrics.COPIES.labels(kind, "failed" if bad else "done").inc()
+        metrics.BYTES.labels(kind).inc(sum(report.moved_bytes for report in reports))
+        if bad:
+            for snapshot in [each for each in self.cache if not bad.isdisjoint(each.block_ids())]:
+                self.cache.evict(snapshot)
+        if job.is_save:
+            self._unwritten.difference_update(copy.host_block for copy in job.copies)
+        else:
+            del self._reloads[saved.key]
+            if self.cache.get(saved.key) is saved:
+                self._parked.park(saved.keys, saved.num_tokens, running.blocks, saved.reason)
+                metrics.RELOAD_SECONDS.observe(max(report.seconds for report in reports))
+        self.slots.unpin(saved.block_ids())
+        self._tables.unpin(running.pinned)

@@ -1,0 +1,158 @@
+"""One rank's copies between its cache and its host tier, all off the model's thread."""
+
+import ctypes
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kv_transfer.messages import BlockCopy, HostJob, HostReport
+from kv_transfer.worker.checksums import block_checksums
+from kv_transfer.worker.host_memory import HostMemory
+from kv_transfer.worker.memory import CacheMemory
+from kv_transfer.worker.runs import Runs, Table
+
+logger = logging.getLogger(__name__)
+
+BatchCopy = Callable[[Tensor, Tensor, Tensor], None]
+"""Queues copies for the GPU's copy engines on the current stream: sources, targets and sizes."""
+
+# A step's own small copies share the engines, and may wait behind one batch. Its submission also
+# holds the GIL.
+_SAVE_BATCH_BYTES = 32 << 20
+_RELOAD_BATCH_BYTES = 256 << 20
+
+_Queue = queue.SimpleQueue[tuple[HostJob, "torch.cuda.Event | None"]]
+
+
+class HostCopier:
+    """Owns a thread and a stream for saves, and another for reloads.
+
+    The model's thread submits jobs, and each gives exactly one report, after its last write. A
+    checksum is taken in the cache before a save and after a reload, so it covers both copies.
+    """
+
+    def __init__(
+        self,
+        cache: CacheMemory,
+        host: HostMemory,
+        batch_copy: BatchCopy,
+        on_progress: Callable[[], None],
+    ) -> None:
+        self._cache, self.host = cache, host
+        self._batch_copy, self._on_progress = batch_copy, on_progress
+        self._on_gpu = cache.device.type == "cuda"
+        regions = zip(cache.layout.regions, cache.views, cache.groups, host.offsets, strict=True)
+        self._regions = np.array(
+            [
+                (group, region.is_state, view.data_ptr(), view.stride(0), *view.shape[1:], offset)
+                for region, view, group, offset in regions
+            ],
+            np.int64,
+        )
+        self._reports: queue.SimpleQueue[HostReport] = queue.SimpleQueue()
+        self._queues: dict[bool, _Queue] = {True: queue.SimpleQueue(), False: queue.SimpleQueue()}
+        for jobs in self._queues.values():
+            threading.Thread(
+                target=self._work, args=(jobs,), name="baton-host", daemon=True
+            ).start()
+
+    def submit(self, jobs: Iterable[HostJob]) -> None:
+        """They start once the GPU has done all that the calling thread has queued."""
+        for job in jobs:
+            self._queues[job.is_save].put((job, self._record_event()))
+
+    def take_reports(self) -> list[HostReport]:
+        return [self._reports.get() for _ in range(self._reports.qsize())]
+
+    def _work(self, jobs: _Queue) -> None:
+        stream = None
+        while True:
+            job, queued = jobs.get()
+            try:
+                if queued is not None:
+                    if stream is None:
+                        torch.cuda.set_device(self._cache.device)
+                        stream = torch.cuda.Stream(priority=0 if job.is_save else -1)
+                        torch.cuda.set_stream(stream)
+                    queued.synchronize()
+                with torch.inference_mode():
+                    report = self._run(job)
+            except Exception:
+                logger.exception("a copy to or from the host tier failed")
+                report = HostReport(job.id, [copy.host_block for copy in job.copies], 0, 0.0)
+            self._reports.put(report)
+            self._on_progress()
+
+    def _run(self, job: HostJob) -> HostReport:
+        rank, num_sharers = self._cache.rank, self.host.spec.num_sharers
+        copies = [
+            copy
+            for copy in job.copies
+            # Ranks take turns at saving the pages that they all hold.
+            if not job.is_save or len(copy.slots) > 1 or (copy.page - rank) % num_sharers == 0
+        ]
+        if not copies:
+            return HostReport(job.id, [], 0, 0.0)
+        slots = np.array([copy.slots[rank % len(copy.slots)] for copy in copies], np.int64)
+        self.host.wait_for(int(slots.max()))
+        started = time.perf_counter()
+        runs, owners, on_host = self._locate(copies, slots, job.num_tokens)
+        sizes = runs.num_units * runs.unit_bytes
+        # With the block's id mixed in, what a slot held before never passes.
+        names = np.array([copy.host_block for copy in copies], np.uint64)
+        bad: list[int] = []
+        if job.is_save:
+            self.host.checksums[slots] = block_checksums(runs, owners, self._cache.device) + names
+            self._copy(runs.address, on_host, sizes, is_save=True)
+        else:
+            self._copy(on_host, runs.address, sizes, is_save=False)
+            self._cache.clear_page_ends(job.blocks, job.num_tokens)
+            sums = block_checksums(runs, owners, self._cache.device) + names
+            if bad := names[sums != self.host.checksums[slots]].tolist():
+                logger.warning("checksum mismatch in %d blocks of the host tier", len(bad))
+        return HostReport(job.id, bad, int(sizes.sum()), time.perf_counter() - started)
+
+    def _locate(
+        self, copies: Sequence[BlockCopy], slots: Table, num_tokens: int
+    ) -> tuple[Runs, Table, Table]:
+        """The runs in the cache, each one's index in `copies`, and its address on the host."""
+        groups, pages, blocks = np.array([copy[:3] for copy in copies], np.int64).T
+        owners, regions = np.nonzero(groups[:, None] == self._regions[:, 0])
+        _, is_state, address, stride, size, unit, offset = self._regions[regions].T
+        first = pages[owners] * size
+        num_units = np.where(is_state, size, np.minimum(size, num_tokens - first))
+        runs = Runs(regions, first, address + blocks[owners] * stride, num_units, unit)
+        return runs, owners, self.host.address + slots[owners] * self.host.spec.slot_bytes + offset
+
+    def _copy(self, sources: Table, targets: Table, sizes: Table, is_save: bool) -> None:
+        """Returns when the bytes have arrived."""
+        if not self._on_gpu:
+            for source, target, size in np.stack([sources, targets, sizes], 1).tolist():
+                ctypes.memmove(target, source, size)
+            return
+        batches = np.cumsum(sizes) // (_SAVE_BATCH_BYTES if is_save else _RELOAD_BATCH_BYTES)
+        edges = np.flatnonzero(np.diff(batches)) + 1
+        try:
+            for batch in np.split(np.stack([sources, targets, sizes]), edges, axis=1):
+                self._batch_copy(*(torch.from_numpy(row.copy()) for row in batch))
+                if is_save:
+                    self._finish_device_work()
+        finally:
+            self._finish_device_work()
+
+    def _finish_device_work(self) -> None:
+        if event := self._record_event():
+            event.synchronize()
+
+    def _record_event(self) -> "torch.cuda.Event | None":
+        if not self._on_gpu:
+            return None
+        event = torch.cuda.Event(blocking=True)  # waiting for it leaves the core free
+        event.record()
+        return event

@@ -1,0 +1,108 @@
+"""What the host tier keeps, on a small allocator with no engine."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from cluster_api.config import Config
+from cluster_api.keys import PrefixKeys, pack_tokens
+from kv_transfer.layout import Layout
+from kv_transfer.messages import HostReport, HostSpec, RankResults
+from kv_transfer.scheduler.cache import SnapshotCache
+from kv_transfer.scheduler.host_tier import HostTier
+from kv_transfer.scheduler.interfaces import CacheSpec
+from kv_transfer.scheduler.retention import Reason
+
+SESSION_TOKENS, SESSION_BLOCKS = 9 * 64, 10
+
+
+class Worker:
+    block_sizes, is_state = (64, 64), (False, True)
+
+    def __init__(self, num_blocks, num_slots, num_ranks=1):
+        self.num_blocks, self.num_ranks, self.pins = num_blocks, num_ranks, Counter()
+        self.cache = SnapshotCache(lambda _: None, num_blocks / 16)
+        host = HostSpec(num_slots, 1, num_ranks, (1, num_ranks))
+        spec = CacheSpec(Layout(()), {}, num_ranks, 64, 1, False, host=host)
+        self.tier = HostTier(Config(), spec, self.cache, self)
+
+    @property
+    def idle_blocks(self):
+        return {b for b in range(self.num_blocks) if self.cache.holds(b) and not self.pins[b]}
+
+    @property
+    def num_used_blocks(self):
+        return len(+self.pins)
+
+    @property
+    def num_parked_blocks(self):
+        return len(self.idle_blocks)
+
+    def pin(self, blocks):
+        self.pins.update(blocks)
+
+    def unpin(self, blocks):
+        self.pins.subtract(blocks)
+
+    def num_free_without(self, blocks):
+        return self.num_blocks - len({*+self.pins, *blocks})
+
+    def allocate(self, count):
+        while self.num_blocks - self.num_used_blocks - self.num_parked_blocks < count:
+            self.cache.evict_one(self.idle_blocks)
+        empty = [b for b in range(self.num_blocks) if not (self.cache.holds(b) or self.pins[b])]
+        self.pin(empty[:count])
+        return empty[:count]
+
+    def finish_copies(self, is_damaged=False):
+        while jobs := self.tier.take_jobs():
+            for job in jobs:
+                report = HostReport(job.id, [job.copies[0].host_block] * is_damaged, 0, 0.0)
+                self.tier.on_rank_results([RankResults(host=[report])] * self.num_ranks)
+        assert not +self.pins
+
+    def add_session(self, number):
+        keys = PrefixKeys(pack_tokens([number] * SESSION_TOKENS), "")
+        blocks = self.allocate(9), self.allocate(1)
+        snapshot = self.cache.park(keys, SESSION_TOKENS, blocks, Reason.ANSWER_END)
+        self.tier.on_parked(snapshot)
+        self.unpin(snapshot.block_ids())
+        self.finish_copies()
+        return snapshot.key
+
+
+def test_the_cache_and_a_tier_of_its_size_hold_more_than_either():
+    worker = Worker(10 * SESSION_BLOCKS, 10 * SESSION_BLOCKS)
+    keys = [worker.add_session(number) for number in range(15)]
+    for key in random.Random(0).choices(keys, k=100):
+        if not worker.cache.get(key):
+            assert worker.tier.reload(worker.tier.cache.get(key), 0)
+            worker.finish_copies()
+        worker.cache.use(worker.cache.get(key))
+
+
+@pytest.mark.parametrize("num_slots", [3, SESSION_BLOCKS])
+def test_a_tiny_tier_comes_to_rest_and_leaks_no_slot(num_slots):
+    worker = Worker(10 * SESSION_BLOCKS, num_slots)
+    for number in range(15):
+        worker.add_session(number)
+    assert len(list(worker.tier.cache)) == num_slots // SESSION_BLOCKS
+    worker.tier.clear()
+    assert worker.tier.slots.num_empty == num_slots
+
+
+def test_ranks_keep_one_copy_of_the_rows_and_each_its_own_state():
+    worker = Worker(100, 100, num_ranks=8)
+    worker.add_session(0)
+    assert worker.tier.slots.num_empty == 100 - 9 - 8
+
+
+def test_a_damaged_reload_parks_nothing_and_is_not_tried_again():
+    worker = Worker(100, 100)
+    key = worker.add_session(0)
+    worker.cache.evict(worker.cache.get(key))
+    assert worker.tier.reload(worker.tier.cache.get(key), 0)
+    worker.finish_copies(is_damaged=True)
+    assert not worker.cache.get(key)
+    assert not worker.tier.cache.get(key)

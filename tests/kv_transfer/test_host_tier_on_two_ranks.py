@@ -1,0 +1,30 @@
+"""Tensor-parallel ranks share one host tier."""
+
+import pytest
+
+from tests.support.answers import assert_same, fresh_salt, prompt_of
+from tests.support.rig import ask, open_rig
+
+pytestmark = pytest.mark.engine
+
+FLAGS = ["--tensor-parallel-size=2", "--max-model-len=4096", f"--kv-cache-memory-bytes={100 << 20}"]
+
+
+def test_each_rank_reloads_the_rows_that_the_other_saved(monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    with open_rig({"pool.enabled": False, "retention.ladder_min_tokens": 0}, FLAGS) as rig:
+        salt, prompt = fresh_salt(), prompt_of(2 * rig.block_size() + 10)
+        turn = prompt + rig.run(ask(prompt, salt)).tokens + prompt_of(20)
+        rig.evict_parked()
+        rig.run(ask(turn[::-1]))  # overwrites its blocks
+        cold = rig.run(ask(turn))
+        warm = rig.run(ask(turn, salt))
+        assert warm.cached == len(prompt) + 5
+        assert_same(warm, cold)
+        assert rig.call(slots_per_page) == 1
+
+
+def slots_per_page(rig):
+    host, is_state = rig.snapshots.spec.host, rig.scheduler.tables.is_state
+    assert host.num_sharers == 2
+    return host.slots_per_block[is_state.index(False)]
