@@ -17,6 +17,7 @@ from engine_host.server import start_server
 from engine_host.step_policy import StepPolicy
 from engine_host.vllm_adapter.config import build_vllm_config
 from engine_host.vllm_adapter.engine import VllmEngine
+from engine_host.vllm_adapter.identity import engine_identity
 from engine_host.vllm_adapter.metrics import VllmMetrics
 from engine_host.vllm_adapter.requests import RequestBuilder
 
@@ -49,6 +50,7 @@ def run_worker(
             config.transfer.lease_seconds,
             config.transfer.protocol,
         )
+        hello.model_identity.update(engine_identity(engine.vllm_config.model_config))
         hello.max_prefill_share = config.decode.prefill_share
         if config.telemetry.vllm_metrics:
             vllm_metrics = VllmMetrics(engine.vllm_config)

@@ -1,4 +1,4 @@
-"""The routes that change the cluster."""
+"""The routes that change or test the cluster."""
 
 from collections.abc import Awaitable
 
@@ -15,11 +15,16 @@ from gateway.errors import error_response
 from gateway.relay import Relay
 
 _TIMEOUT_SECONDS = 5
+_FABRIC_SECONDS = 3600
 _STATUSES = {grpc.StatusCode.NOT_FOUND: 404, grpc.StatusCode.INVALID_ARGUMENT: 400}
 
 
 class DrainBody(BaseModel):
     worker: str = Field(min_length=1, max_length=300)
+
+
+class FabricBody(BaseModel):
+    worker: str = Field(default="", max_length=300)
 
 
 def admin_routes(relay: Relay) -> APIRouter:
@@ -33,6 +38,11 @@ def admin_routes(relay: Relay) -> APIRouter:
     @routes.post("/v1/cluster/purge")
     async def purge() -> Response:
         return await _answer(relay.stub.Purge(router_pb2.PurgeRequest(), timeout=_TIMEOUT_SECONDS))
+
+    @routes.post("/v1/cluster/fabric")
+    async def fabric(body: FabricBody) -> Response:
+        request = router_pb2.CheckFabricRequest(worker=body.worker)
+        return await _answer(relay.stub.CheckFabric(request, timeout=_FABRIC_SECONDS))
 
     return routes
 

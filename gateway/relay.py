@@ -28,6 +28,9 @@ _GREETING_SECONDS = 3.0
 # Without a token in between. The request may be what kills them.
 _MAX_LOST_ROUTERS = 3
 
+# A request, the id of one to cancel, or the model's identity.
+_Item = GenerateRequest | str | dict[str, str]
+
 
 @dataclass
 class _RelayedRequest:
@@ -53,10 +56,17 @@ class Relay:
         self.stub = self._stubs[0]
         """Of the router in use."""
         self._deliver, self._failover_seconds = deliver, config.health.failover_seconds
-        self._outbox: Outbox[GenerateRequest | str] | None = None
+        self._outbox: Outbox[_Item] | None = None
+        self._model_identity: dict[str, str] = {}
         self._open: dict[str, _RelayedRequest] = {}
         self._lost_at = time.monotonic()
         self._task = asyncio.create_task(self._keep())
+
+    def announce(self, model_identity: dict[str, str]) -> None:
+        """Call once, before any request. Routers then keep other models' workers away from it."""
+        self._model_identity = model_identity
+        if self._outbox is not None:
+            self._outbox.put(model_identity)
 
     def submit(self, request: GenerateRequest) -> None:
         now = time.monotonic()
@@ -101,13 +111,15 @@ class Relay:
             await asyncio.sleep(_TICK_SECONDS)
 
     async def _converse(self) -> None:
-        outbox = Outbox[GenerateRequest | str]()
+        outbox = Outbox[_Item]()
         call = self.stub.Relay(_pack(batch) async for batch in outbox.batches(_size_of))
         try:
             batches = aiter(call)
             if await asyncio.wait_for(anext(batches, None), _GREETING_SECONDS) is None:
                 return
             self._outbox = outbox
+            if self._model_identity:
+                outbox.put(self._model_identity)
             for entry in self._open.values():
                 if entry.deadline is not None:
                     entry.request.timeout_seconds = max(entry.deadline - time.monotonic(), 1e-3)
@@ -160,12 +172,13 @@ def _unavailable(request_id: str) -> Output:
     return error_output(request_id, Error.UNAVAILABLE, "no router answers")
 
 
-def _size_of(item: GenerateRequest | str) -> int:
-    return len(item) if isinstance(item, str) else item.ByteSize()
+def _size_of(item: _Item) -> int:
+    return item.ByteSize() if isinstance(item, GenerateRequest) else len(item)
 
 
-def _pack(items: list[GenerateRequest | str]) -> router_pb2.RelayRequests:
+def _pack(items: list[_Item]) -> router_pb2.RelayRequests:
     return router_pb2.RelayRequests(
-        requests=[item for item in items if not isinstance(item, str)],
+        requests=[item for item in items if isinstance(item, GenerateRequest)],
         cancels=[item for item in items if isinstance(item, str)],
+        model_identity=next((item for item in items if isinstance(item, dict)), None),
     )

@@ -1,5 +1,6 @@
-"""The calls that change the cluster."""
+"""The calls that change or test the cluster."""
 
+import asyncio
 from typing import Any
 
 import grpc
@@ -7,24 +8,19 @@ import grpc
 from cluster_api.proto import router_pb2
 from cluster_api.proto.router_pb2_grpc import RouterServicer
 from cluster_api.proto.worker_pb2 import Command
-from router.workers.fleet import Fleet
+from router.fabric import check_fabric
+from router.workers.fleet import Fleet, WorkerHandle
 
 
 class AdminCalls(RouterServicer):
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
+        self._fabric_turn = asyncio.Lock()
 
     async def Drain(
         self, request: router_pb2.DrainRequest, context: Any
     ) -> router_pb2.DrainResponse:
-        workers = [
-            worker
-            for worker in self._fleet.connected()
-            if request.worker in (worker.id, worker.address, worker.id.rpartition("-")[0])
-        ]
-        if not workers:
-            message = f"no worker is called {request.worker[:200]!r}"
-            await context.abort(grpc.StatusCode.NOT_FOUND, message)
+        workers = await self._find(request.worker, context)
         if len(workers) > 1:
             message = f"{request.worker!r} could be {' or '.join(each.id for each in workers)}"
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
@@ -39,3 +35,21 @@ class AdminCalls(RouterServicer):
         for worker in workers:
             worker.send(Command(purge=True))
         return router_pb2.PurgeResponse(worker_ids=[worker.id for worker in workers])
+
+    async def CheckFabric(
+        self, request: router_pb2.CheckFabricRequest, context: Any
+    ) -> router_pb2.Fabric:
+        wanted = await self._find(request.worker, context) if request.worker else None
+        async with self._fabric_turn:  # two at once would halve each other's rates
+            links = await check_fabric(self._fleet, lambda each: wanted is None or each in wanted)
+        return router_pb2.Fabric(links=links)
+
+    async def _find(self, name: str, context: Any) -> list[WorkerHandle]:
+        workers = [
+            worker
+            for worker in self._fleet.connected()
+            if name in (worker.id, worker.address, worker.id.rpartition("-")[0])
+        ]
+        if not workers:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"no worker is called {name[:200]!r}")
+        return workers

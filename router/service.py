@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack
 from typing import Any
 
 import grpc
@@ -23,6 +24,7 @@ from router.request_checks import check_request
 from router.scheduling.dispatcher import Dispatcher
 from router.workers.connections import WorkerConnections
 from router.workers.fleet import Fleet
+from router.workers.model_gate import GatewayModel, ModelGate
 
 _STATUS_CODES = {
     pb.Error.INTERNAL: grpc.StatusCode.INTERNAL,
@@ -63,6 +65,7 @@ class RouterService(AdminCalls):
         )
         self._config, self._dispatcher, self._monitor = config, dispatcher, monitor
         self._public: Lifecycles = {}
+        self._gate = ModelGate(fleet)
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[pb.Output]:
         if refused := _GATEWAY_FIELDS & {field.name for field, _ in request.ListFields()}:
@@ -113,11 +116,15 @@ class RouterService(AdminCalls):
     ) -> AsyncIterator[router_pb2.RelayOutputs]:
         outbox = Outbox[pb.Output | Token]()
         lifecycles: Lifecycles = {}
+        connection = ExitStack()
 
         async def read() -> None:
+            model = None
             async for batch in request_iterator:
+                if batch.model_identity:
+                    model = connection.enter_context(self._gate.connect(batch.model_identity))
                 for request in batch.requests:
-                    self._begin(request, lifecycles, outbox.put)
+                    self._begin(request, lifecycles, outbox.put, model)
                 for request_id in batch.cancels:
                     if lifecycle := lifecycles.get(request_id):
                         lifecycle.cancel()
@@ -130,6 +137,7 @@ class RouterService(AdminCalls):
                 yield pack_outputs(outputs)
         finally:
             reader.cancel()
+            connection.close()
             for lifecycle in list(lifecycles.values()):
                 lifecycle.cancel()
 
@@ -138,6 +146,7 @@ class RouterService(AdminCalls):
         request: pb.GenerateRequest,
         lifecycles: Lifecycles,
         send: Callable[[pb.Output | Token], None],
+        model: GatewayModel | None = None,
     ) -> RequestLifecycle | None:
         try:
             check_request(request, self._fleet)
@@ -147,6 +156,9 @@ class RouterService(AdminCalls):
             send(error_output(request.request_id, pb.Error.INVALID, str(problem)))
             return None
         _normalise(request)
+        if model and (absence := self._gate.explain_absence(model, request)):
+            send(error_output(request.request_id, pb.Error.UNAVAILABLE, absence))
+            return None
         meter = self._monitor.meter(request)
 
         def emit(output: pb.Output | Token) -> None:
@@ -155,9 +167,8 @@ class RouterService(AdminCalls):
                 del lifecycles[request.request_id]
             send(output)
 
-        lifecycle = RequestLifecycle(
-            request, self._fleet, self._dispatcher, emit, meter, self._config.health
-        )
+        parts = request, self._fleet, self._dispatcher, emit, meter, self._config.health
+        lifecycle = RequestLifecycle(*parts, foreign_ids=model.foreign_ids if model else set())
         lifecycles[request.request_id] = lifecycle
         lifecycle.start()
         return lifecycle

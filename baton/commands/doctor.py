@@ -3,15 +3,23 @@
 import json
 from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, requires, version
+from typing import Annotated
 
 import typer
+from rich.console import Console
 
+from baton.client import GatewayClient
 from baton.commands import options
+from baton.commands.drain import AdminKey
+from baton.commands.fabric_view import fabric_table
 from baton.launch import preflight
+from baton.launch.rdma_checks import RDMA_CHECKS
 from baton.models import configured_model
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from k3_cpu.plugin import count_gpus
+
+_FABRIC_SECONDS = 3600
 
 
 def register(app: typer.Typer) -> None:
@@ -24,12 +32,24 @@ def doctor(
     file: options.ConfigFile = None,
     settings: options.Settings = None,
     as_json: options.AsJson = False,
+    fabric: Annotated[
+        bool, typer.Option("--fabric", help="Instead, test a running cluster's transfers.")
+    ] = False,
+    worker: Annotated[str, typer.Option(help="With --fabric: only this worker's pairs.")] = "",
+    url: options.Url = options.DEFAULT_URL,
+    admin_key: AdminKey = None,
 ) -> None:
-    """Check that `baton up` can run on this machine."""
+    """Check that Baton can run on this machine, or that a cluster's workers reach each other."""
+    if fabric:
+        client = GatewayClient(url, admin_key, timeout_seconds=_FABRIC_SECONDS)
+        raise typer.Exit(0 if _check_fabric(client, worker, as_json) else 1)
+    if worker:
+        raise UserError("--worker needs --fabric")
     config = options.read_config(file, settings, {"model": model, "port": port})
     checks: dict[str, Callable[[Config], str]] = {
         "vllm": _vllm,
         "mooncake": _mooncake,
+        **(RDMA_CHECKS if config.transfer.protocol == "rdma" else {}),
         "device": _device,
         "model": _model,
         "ports": _ports,
@@ -49,6 +69,22 @@ def doctor(
     raise typer.Exit(0 if is_well else 1)
 
 
+def _check_fabric(client: GatewayClient, worker: str, as_json: bool) -> bool:
+    links = client.send("POST", "/v1/cluster/fabric", json={"worker": worker}).json()["links"]
+    if not links:
+        raise UserError("there is no pair of ready workers that may exchange snapshots")
+    for link in links:
+        link["moved_bytes"] = int(link["moved_bytes"])  # protobuf's JSON has it as a string
+        link["bytes_per_second"] = round(link["moved_bytes"] / (link["seconds"] or 1))
+    num_failed = sum(bool(link["error"]) for link in links)
+    if as_json:
+        print(json.dumps({"ok": not num_failed, "links": links}))
+    else:
+        Console().print(fabric_table(links))
+        print(f"{len(links) - num_failed} of {len(links)} transfers passed their checksums")
+    return not num_failed
+
+
 def _vllm(config: Config) -> str:
     wanted = next(line for line in requires("baton-serve") or () if line.startswith("vllm=="))
     try:
@@ -62,7 +98,6 @@ def _vllm(config: Config) -> str:
 
 def _mooncake(config: Config) -> str:
     preflight.check_mooncake()
-    preflight.check_rdma(config)
     return f"loads; transfers use {config.transfer.protocol}"
 
 

@@ -61,6 +61,11 @@ class RouterStub:
                 request_serializer=cluster__api_dot_proto_dot_router__pb2.PurgeRequest.SerializeToString,
                 response_deserializer=cluster__api_dot_proto_dot_router__pb2.PurgeResponse.FromString,
                 _registered_method=True)
+        self.CheckFabric = channel.unary_unary(
+                '/baton.v1.Router/CheckFabric',
+                request_serializer=cluster__api_dot_proto_dot_router__pb2.CheckFabricRequest.SerializeToString,
+                response_deserializer=cluster__api_dot_proto_dot_router__pb2.Fabric.FromString,
+                _registered_method=True)
         self.GetActivity = channel.unary_unary(
                 '/baton.v1.Router/GetActivity',
                 request_serializer=cluster__api_dot_proto_dot_activity__pb2.GetActivityRequest.SerializeToString,
@@ -109,6 +114,13 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckFabric(self, request, context):
+        """A checked, timed handoff between each pair of workers that may exchange snapshots.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetActivity(self, request, context):
         """Recent requests, latencies and pool sizes. Needs the admin key.
         """
@@ -150,6 +162,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Purge,
                     request_deserializer=cluster__api_dot_proto_dot_router__pb2.PurgeRequest.FromString,
                     response_serializer=cluster__api_dot_proto_dot_router__pb2.PurgeResponse.SerializeToString,
+            ),
+            'CheckFabric': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckFabric,
+                    request_deserializer=cluster__api_dot_proto_dot_router__pb2.CheckFabricRequest.FromString,
+                    response_serializer=cluster__api_dot_proto_dot_router__pb2.Fabric.SerializeToString,
             ),
             'GetActivity': grpc.unary_unary_rpc_method_handler(
                     servicer.GetActivity,
@@ -297,6 +314,33 @@ class Router:
             '/baton.v1.Router/Purge',
             cluster__api_dot_proto_dot_router__pb2.PurgeRequest.SerializeToString,
             cluster__api_dot_proto_dot_router__pb2.PurgeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckFabric(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Router/CheckFabric',
+            cluster__api_dot_proto_dot_router__pb2.CheckFabricRequest.SerializeToString,
+            cluster__api_dot_proto_dot_router__pb2.Fabric.FromString,
             options,
             channel_credentials,
             insecure,

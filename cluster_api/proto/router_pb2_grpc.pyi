@@ -41,6 +41,8 @@ class RouterStub:
     """Move a worker's streams and let it exit. Returns once the worker has been told."""
     Purge: _grpc.UnaryUnaryMultiCallable[_router_pb2.PurgeRequest, _router_pb2.PurgeResponse]
     """Forget every snapshot, on workers and in the pool."""
+    CheckFabric: _grpc.UnaryUnaryMultiCallable[_router_pb2.CheckFabricRequest, _router_pb2.Fabric]
+    """A checked, timed handoff between each pair of workers that may exchange snapshots."""
     GetActivity: _grpc.UnaryUnaryMultiCallable[_activity_pb2.GetActivityRequest, _activity_pb2.Activity]
     """Recent requests, latencies and pool sizes. Needs the admin key."""
     Relay: _grpc.StreamStreamMultiCallable[_router_pb2.RelayRequests, _router_pb2.RelayOutputs]
@@ -57,6 +59,8 @@ class RouterAsyncStub(RouterStub):
     """Move a worker's streams and let it exit. Returns once the worker has been told."""
     Purge: _aio.UnaryUnaryMultiCallable[_router_pb2.PurgeRequest, _router_pb2.PurgeResponse]  # type: ignore[assignment]
     """Forget every snapshot, on workers and in the pool."""
+    CheckFabric: _aio.UnaryUnaryMultiCallable[_router_pb2.CheckFabricRequest, _router_pb2.Fabric]  # type: ignore[assignment]
+    """A checked, timed handoff between each pair of workers that may exchange snapshots."""
     GetActivity: _aio.UnaryUnaryMultiCallable[_activity_pb2.GetActivityRequest, _activity_pb2.Activity]  # type: ignore[assignment]
     """Recent requests, latencies and pool sizes. Needs the admin key."""
     Relay: _aio.StreamStreamMultiCallable[_router_pb2.RelayRequests, _router_pb2.RelayOutputs]  # type: ignore[assignment]
@@ -100,6 +104,14 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.PurgeResponse, _abc.Awaitable[_router_pb2.PurgeResponse]]:
         """Forget every snapshot, on workers and in the pool."""
+
+    @_abc_1.abstractmethod
+    def CheckFabric(
+        self,
+        request: _router_pb2.CheckFabricRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.Fabric, _abc.Awaitable[_router_pb2.Fabric]]:
+        """A checked, timed handoff between each pair of workers that may exchange snapshots."""
 
     @_abc_1.abstractmethod
     def GetActivity(

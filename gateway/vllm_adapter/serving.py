@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from starlette.datastructures import State
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.renderers.kimi_k3 import KimiK3Renderer
 from vllm.renderers.registry import RENDERER_REGISTRY
 from vllm.tokenizers.registry import cached_tokenizer_from_config, tokenizer_args_from_config
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from cluster_api.config.gateway import GatewayConfig, Limits
+from cluster_api.model_identity import identify_model
 from gateway.streams import TokenStreams
 from gateway.vllm_adapter.engine import GatewayEngine
 from gateway.vllm_adapter.engine_client import RouterClient
@@ -32,6 +34,7 @@ class Serving:
 
 async def build_serving(config: GatewayConfig, args: Any, streams: TokenStreams) -> Serving:
     vllm_config = frontend_config(args)
+    streams.relay.announce(_identify(vllm_config.model_config))
     renderer, vocabulary = _make_renderer(vllm_config, config), None
     if isinstance(renderer, K3Renderer):
         await renderer.check_encoder()
@@ -45,6 +48,12 @@ async def build_serving(config: GatewayConfig, args: Any, streams: TokenStreams)
     if vocabulary:
         _use_k3_parser(handlers, vocabulary)
     return Serving(config.limits, engine, handlers, isinstance(renderer, K3Renderer))
+
+
+def _identify(model: ModelConfig) -> dict[str, str]:
+    tokenizer = cached_tokenizer_from_config(model)
+    config = get_hf_file_to_dict("config.json", model.model, model.revision) or {}
+    return identify_model(config, None if tokenizer is None else tokenizer.get_vocab())
 
 
 def _make_renderer(vllm_config: VllmConfig, config: GatewayConfig) -> CheckedRendering:

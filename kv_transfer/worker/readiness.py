@@ -1,5 +1,7 @@
 """What a rank settles about its transport before its worker is ready."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,7 +21,7 @@ def with_nearest_devices(config: Config, device: torch.device) -> Config:
     transfer = config.transfer
     if transfer.protocol != "rdma" or device.type != "cuda" or not transfer.nearest_devices:
         return config
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
     nearest = rdma.nearest_devices(rdma.usable_devices(transfer.devices), address)
     transfer = transfer.model_copy(update={"devices": ",".join(nic.name for nic in nearest)})

@@ -12,12 +12,12 @@ from router.workers.fleet import AttemptListener, Fleet, WorkerHandle
 class RequestAttempts:
     """Owns one request's attempts and leases, and sends the commands that start and end them.
 
-    Called only by its `RequestLifecycle`. Each attempt or lease here is also in its worker's
+    Called only by its listener. Each attempt or lease here is also in its worker's
     `attempts` or `leases`, and leaves both at once. No lease outlives the attempt that pulls it.
     """
 
-    def __init__(self, listener: AttemptListener, fleet: Fleet) -> None:
-        self._listener, self._fleet = listener, fleet
+    def __init__(self, listener: AttemptListener, fleet: Fleet, is_probe: bool = False) -> None:
+        self._listener, self._fleet, self._is_probe = listener, fleet, is_probe
         self.workers: dict[str, WorkerHandle] = {}
         """By attempt id, in the order of submission."""
         self.leases: dict[str, WorkerHandle] = {}
@@ -107,6 +107,7 @@ class RequestAttempts:
     def _submit(self, submit: Submit, worker: WorkerHandle) -> None:
         self.workers[submit.attempt_id] = worker
         worker.attempts[submit.attempt_id] = self._listener
+        submit.is_probe = self._is_probe
         worker.send(Command(submit=submit))
 
     def _lease(self, lease_id: str, worker: WorkerHandle) -> WorkerHandle:

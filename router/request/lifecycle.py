@@ -17,7 +17,7 @@ the request is placed again with the tokens that it has produced.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from enum import Enum, auto
 from typing import Protocol
 
@@ -86,12 +86,13 @@ class RequestLifecycle:
         observer: LifecycleObserver = _NO_OBSERVER,
         config: HealthConfig = _DEFAULTS,
         clock: LoopClock | None = None,
+        foreign_ids: Set[str] = frozenset(),
     ) -> None:
         """`emit` gets every output, of which exactly one, the last, has a finish."""
         self._request, self._fleet, self._dispatcher = request, fleet, dispatcher
         self._emit, self._observer, self._config = emit, observer, config
         self._clock: LoopClock = clock or asyncio.get_running_loop()
-        self._ticket = Ticket(request, self._on_plan, self._on_refusal)
+        self._ticket = Ticket(request, self._on_plan, self._on_refusal, foreign_ids=foreign_ids)
         self._attempts, self._budget = RequestAttempts(self, fleet), RetryBudget()
         self._first_token = FirstTokenStats(request, self._clock.time())
         self._failed_pulls = FailedPulls()

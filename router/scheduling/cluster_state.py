@@ -128,6 +128,8 @@ class ClusterState:
                 *size, route, resumable, rows, num_queued, request.priority, on_host=on_host
             )
         views = self.views()
+        if foreign_ids := entry.ticket.foreign_ids:
+            views = [view for view in views if view.id not in foreign_ids]
         draining = [tracker.view for worker, tracker in self.trackers.items() if worker.is_draining]
         if entry.ticket.weights is not None:
             # An answer goes on with the weights that began it, while any worker has them.

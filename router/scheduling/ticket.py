@@ -1,6 +1,6 @@
 """A request, as the dispatcher follows it from arrival to end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
 from cluster_api.keys import PrefixKeys
@@ -23,6 +23,8 @@ class Ticket:
     """Those of the worker that it was last placed on."""
     is_suspect: bool = False
     """A worker has died under it, so it goes to one worker: a pair could make that three."""
+    foreign_ids: Set[str] = frozenset()
+    """The workers of another model than its gateway's. They never get it."""
     avoided: frozenset[str] = frozenset()
     """The workers, or the pool, at either end of its pulls that failed again and again."""
 

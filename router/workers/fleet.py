@@ -41,6 +41,8 @@ class WorkerHandle:
     fault: str = ""
     """Why it is out of rotation, if it is."""
     silent_seconds: float = 0.0
+    exclusion: str = ""
+    """How its model differs from the gateways', if it does. It then takes no new work."""
 
     @property
     def id(self) -> str:
@@ -91,7 +93,11 @@ class Fleet:
 
     def serving(self) -> list[WorkerHandle]:
         """The workers that take new work."""
-        return [worker for worker in self.workers.values() if not worker.is_draining]
+        return [w for w in self.workers.values() if not (w.is_draining or w.exclusion)]
+
+    def set_exclusion(self, worker: WorkerHandle, exclusion: str) -> None:
+        """Unlike a fault, it distrusts nothing, and no canary ends it."""
+        worker.exclusion = exclusion
 
     def has_successor(self, worker: WorkerHandle) -> bool:
         """Whether another worker could go on with its answers. Tokens cross layouts."""
@@ -176,7 +182,7 @@ class Fleet:
                 pid=worker.hello.pid,
                 running=len(worker.attempts),
                 address=worker.address,
-                detail=worker.fault or self._mismatch(worker),
+                detail=worker.fault or worker.exclusion or self._mismatch(worker),
                 block_size=worker.hello.block_size,
                 max_tokens=worker.hello.max_tokens,
                 traits=worker.hello.traits,
@@ -190,7 +196,7 @@ class Fleet:
         ]
 
     def _state(self, worker: WorkerHandle) -> str:
-        if worker.id in self._unhealthy:
+        if worker.id in self._unhealthy or worker.exclusion:
             return "unhealthy"
         return "draining" if worker.is_draining else "ready"
 
