@@ -11,6 +11,8 @@ from cluster_api.config import Config
 from cluster_api.config.security import SecurityConfig, Tenant
 from cluster_api.errors import UserError
 from cluster_api.proto.generation_pb2 import GenerateRequest
+from cluster_api.rate_limits import RateLimits
+from cluster_api.usage import RequestUsage, without_tenants
 
 _PRIORITY_RANGE = 1 << 30
 
@@ -34,22 +36,15 @@ class Caller:
         request.priority = self.priority + min(max(priority, earliest), _PRIORITY_RANGE)
 
 
-class _Bucket:
-    def __init__(self, per_minute: float, burst: int | None) -> None:
-        self._per_second, self._burst = per_minute / 60, burst or max(1.0, per_minute)
-        self._level, self._filled_at = float(self._burst), 0.0
-
-    def take(self, now: float) -> float:
-        self._level = min(self._burst, self._level + (now - self._filled_at) * self._per_second)
-        self._filled_at = now
-        if self._level < 1:
-            return (1 - self._level) / self._per_second
-        self._level -= 1
-        return 0.0
-
-
 class Access:
+    """Owns one process's keys, and each tenant's rate limits. Only its event loop calls it."""
+
     def __init__(self, security: SecurityConfig) -> None:
+        self._limits: dict[str, RateLimits] = {}
+        self.set_keys(security)
+
+    def set_keys(self, security: SecurityConfig) -> None:
+        """For the calls that start from now on. Those under way keep their caller."""
         tenants: dict[str, Tenant] = security.all_tenants
         # By digest, so that the time a lookup takes says nothing of a key.
         self._callers = {
@@ -63,11 +58,10 @@ class Access:
         ):
             if key:
                 self._callers[_digest(key.get_secret_value())] = caller
-        self._buckets = {
-            name: _Bucket(tenant.requests_per_minute, tenant.burst)
-            for name, tenant in tenants.items()
-            if tenant.requests_per_minute
-        }
+        self._limits = {name: self._limits.get(name) or RateLimits() for name in tenants}
+        for name, tenant in tenants.items():
+            self._limits[name].set_rates(tenant)
+        self._has_admin_key = security.admin_key is not None
         self._stranger = (
             None
             if tenants
@@ -85,8 +79,18 @@ class Access:
 
     def take_turn(self, caller: Caller, now: float) -> float:
         """Counts one request and returns 0, or else the seconds until the tenant may send one."""
-        bucket = self._buckets.get(caller.tenant)
-        return bucket.take(now) if bucket else 0.0
+        limits = self._limits.get(caller.tenant)
+        return limits.take_turn(now) if limits else 0.0
+
+    def open_usage(self, caller: Caller) -> RequestUsage:
+        return RequestUsage(self._limits.get(caller.tenant))
+
+    def visible_metrics(self, metrics: bytes, key: str) -> bytes:
+        """Tenants' names and counts are for the admin key, if there is one. From any thread."""
+        caller = self.identify(key)
+        if self._has_admin_key and not (caller and caller.is_admin):
+            return without_tenants(metrics)
+        return metrics
 
 
 def read_key(authorization: str | None, api_key: str | None = None) -> str:

@@ -79,9 +79,10 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def open_server(config: Config, port: int) -> grpc.aio.Server:
+def open_server(config: Config, port: int, access: Access | None = None) -> grpc.aio.Server:
     """A server bound to the configured host, not yet started. It checks keys before any handler."""
-    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=[Guard(Access(config.security))])
+    guard = Guard(access or Access(config.security))
+    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=[guard])
     address, tls = join_address(config.host, port), config.security.tls
     try:
         if tls.cert_file and tls.key_file:

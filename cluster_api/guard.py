@@ -10,7 +10,8 @@ from typing import Any
 import grpc
 
 from cluster_api.access import Access, Caller, read_key
-from cluster_api.proto.generation_pb2 import GenerateRequest, Output
+from cluster_api.logs import log_request
+from cluster_api.proto.generation_pb2 import FINISH_ERROR, GenerateRequest, Output
 from cluster_api.proto.router_pb2 import CancelRequest
 
 _OPEN = ("/grpc.health.", "/grpc.reflection.")
@@ -57,10 +58,21 @@ class Guard(grpc.aio.ServerInterceptor):
             caller.stamp(request, request.priority)
             given_id = request.request_id or secrets.token_hex(8)
             request.request_id = _scoped(caller, given_id)
-            async with aclosing(generate(request, context)) as outputs:
-                async for output in outputs:
-                    output.request_id = given_id
-                    yield output
+            usage = self._access.open_usage(caller)
+            num_tokens = len(request.token_ids) or len(request.packed_token_ids) // 4
+            prompt = usage.open_prompt(given_id, num_tokens)
+            try:
+                async with aclosing(generate(request, context)) as outputs:
+                    async for output in outputs:
+                        prompt.observe(output)
+                        output.request_id = given_id
+                        yield output
+            except grpc.aio.AbortError:
+                prompt.observe(Output(finish=FINISH_ERROR))
+                raise
+            finally:
+                counts = usage.settle(caller.tenant)
+                log_request("answered", given_id, route="grpc", tenant=caller.tenant, **counts)
 
         return guarded
 

@@ -13,7 +13,7 @@ from cluster_api.config import Config
 from cluster_api.config.gateway import GatewayConfig
 from cluster_api.proto import generation_pb2 as pb
 from gateway.apis.responses import NOT_STORED
-from gateway.auth import ANY_KEY, guard_app, identify
+from gateway.auth import ANY_KEY, guard_app, identify, visible_metrics
 from gateway.body import parse_body, read_body
 from gateway.cluster_routes import cluster_routes
 from gateway.context import RequestContext
@@ -38,8 +38,10 @@ def build_app(config: Config, frontend: Frontend, relay: Relay) -> FastAPI:
         return Response(status_code=200 if frontend.is_healthy else 503)
 
     @app.get("/metrics")
-    def metrics() -> Response:
-        return Response(frontend.metrics(), media_type=CONTENT_TYPE_LATEST)
+    def metrics(request: Request) -> Response:
+        return Response(
+            visible_metrics(request, frontend.metrics()), media_type=CONTENT_TYPE_LATEST
+        )
 
     @app.get("/v1/models", dependencies=[ANY_KEY])
     async def models() -> Response:
@@ -69,11 +71,13 @@ def _endpoint(
         if route is None:
             raise invalid("x-baton-route", f"must be one of {', '.join(_ROUTES)}")
         request_id = request.headers["x-request-id"]  # ObserveMiddleware sets it
+        usage = request.app.state.access.open_usage(caller)
+        context = request.state.context = RequestContext(caller, route, usage)
         data = await read_body(request, config)
 
         def read() -> ApiCall:
             body = parse_body(data, config.limits)
-            return frontend.read_call(path, body, RequestContext(caller, route), request_id)
+            return frontend.read_call(path, body, context, request_id)
 
         is_large = len(data) > _THREADED_BODY_BYTES
         return Exchange(await asyncio.to_thread(read) if is_large else read(), frontend, config)

@@ -4,16 +4,29 @@ from fastapi import Depends, FastAPI, Request, Response
 
 from cluster_api.access import Access, Caller, read_key
 from cluster_api.config import Config
+from cluster_api.usage import start_counting
 from gateway.errors import ApiError
 
 
 def guard_app(app: FastAPI, config: Config) -> None:
     """Makes the checks below work in `app`, and answers any ApiError in its API's shape."""
     app.state.access = Access(config.security)
+    start_counting(config.security.all_tenants)
 
     @app.exception_handler(ApiError)
     async def answer(request: Request, error: ApiError) -> Response:
         return error.response(request.url.path)
+
+
+def reload_keys(app: FastAPI, config: Config) -> None:
+    app.state.access.set_keys(config.security)
+    start_counting(config.security.all_tenants)
+
+
+def visible_metrics(request: Request, metrics: bytes) -> bytes:
+    access: Access = request.app.state.access
+    key = read_key(request.headers.get("authorization"), request.headers.get("x-api-key"))
+    return access.visible_metrics(metrics, key)
 
 
 async def identify(request: Request) -> Caller:
@@ -24,6 +37,7 @@ async def identify(request: Request) -> Caller:
     caller = caller or access.identify(read_key(None, headers.get("x-api-key")))
     if caller is None:
         raise ApiError(401, "send a valid API key, as `Authorization: Bearer KEY` or `x-api-key`")
+    request.state.caller = caller  # for its log line
     return caller
 
 

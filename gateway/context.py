@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cluster_api.access import Caller
-from cluster_api.proto.generation_pb2 import ROUTE_AUTO, Placement, Reuse, Route
+from cluster_api.proto.generation_pb2 import ROUTE_AUTO, Placement, Reuse, Route, Timing
+from cluster_api.usage import RequestUsage
 from gateway.errors import ApiError
 
 
@@ -27,6 +28,7 @@ class RequestContext:
 
     caller: Caller = field(default_factory=Caller)
     route: "Route.ValueType" = ROUTE_AUTO
+    usage: RequestUsage = field(default_factory=RequestUsage)
     ignored: set[str] = field(default_factory=set)
     """What the client sent that has no effect. It is told in a header."""
     num_choices: int = 1
@@ -42,6 +44,12 @@ class RequestContext:
     engine_ids: list[str] = field(default_factory=list)
     placement: Placement | None = None
     reuse: Reuse | None = None
+    timing: Timing | None = None
+    submitted_at: float | None = None
+    """When its tokens went to a router. Times are those of `time.monotonic`."""
+    first_token_at: float | None = None
+    num_moves: int = 0
+    """How often it was placed again, after losing a worker or a router."""
     has_answered: bool = False
     failure: ApiError | None = None
     """Why generation failed, which vLLM's handlers would flatten to a 500."""

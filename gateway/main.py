@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from multiprocessing.connection import wait
@@ -16,42 +17,54 @@ import prometheus_client.values
 import uvloop
 
 from cluster_api.channels import check_certificate
-from cluster_api.config import Config
 from cluster_api.errors import UserError
+from cluster_api.reload import POLL_SECONDS, ConfigReloader
 
 logger = logging.getLogger(__name__)
 
 _FORK = multiprocessing.get_context("fork")
 
 
-def serve_gateway(config: Config, flags: Sequence[str]) -> None:
+def serve_gateway(reloader: ConfigReloader, flags: Sequence[str]) -> None:
+    config = reloader.config
     if config.security.tls.http:
         check_certificate(config.security.tls)
     if config.gateway.processes == 1:
-        uvloop.run(_load_server(config, flags)())
+        uvloop.run(_load_server(reloader, flags)())
         return
     with tempfile.TemporaryDirectory(prefix="baton-metrics-") as folder:
         # Before any metric exists, so that each process's /metrics counts for all of them.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
         prometheus_client.values.ValueClass = prometheus_client.values.get_value_class()  # type: ignore[no-untyped-call]
-        _keep_processes(config, flags)
+        _keep_processes(reloader, flags)
 
 
-def _load_server(config: Config, flags: Sequence[str]) -> Callable[..., Coroutine[Any, Any, None]]:
+def _load_server(
+    reloader: ConfigReloader, flags: Sequence[str]
+) -> Callable[..., Coroutine[Any, Any, None]]:
     """Imports vLLM and creates the metrics. The result serves, and takes `on_ready`."""
     from gateway.server import serve
     from gateway.vllm_adapter.flags import parse_flags
     from gateway.vllm_adapter.frontend import build_frontend
 
+    config = reloader.config
     args = parse_flags(config, flags)
-    return partial(serve, config, partial(build_frontend, config.gateway, args))
+    return partial(serve, reloader, partial(build_frontend, config.gateway, args))
 
 
-def _keep_processes(config: Config, flags: Sequence[str]) -> None:
-    serve, children = _load_server(config, flags), dict[Any, Any]()
+def _keep_processes(reloader: ConfigReloader, flags: Sequence[str]) -> None:
+    """This process reloads too, so that a replacement is forked with the keys in force."""
+    config, serve, children = reloader.config, _load_server(reloader, flags), dict[Any, Any]()
+
+    def pass_on_reload(new: object) -> None:
+        for process, _ in children.values():
+            if process.is_alive():
+                os.kill(process.pid, signal.SIGHUP)
 
     async def serve_as_child(ready: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        children.clear()
+        reloader.hangups.detach()
         parent, loop = multiprocessing.parent_process(), asyncio.get_running_loop()
         assert parent is not None
         loop.add_reader(parent.sentinel, os._exit, 1)  # the parent was killed
@@ -63,13 +76,15 @@ def _keep_processes(config: Config, flags: Sequence[str]) -> None:
         process.start()
         children[process.sentinel] = process, ready
 
+    reloader.subscribe(pass_on_reload)
     stop_signal = signal.SIGTERM
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         while True:
             while len(children) < config.gateway.processes:
                 start()
-            for sentinel in wait(list(children)):
+            reloader.poll(time.monotonic())
+            for sentinel in wait(list(children), POLL_SECONDS):
                 process, ready = children.pop(sentinel)
                 process.join()
                 if not ready.is_set():

@@ -1,16 +1,20 @@
 """One gateway process, from its first connection to its last."""
 
+import asyncio
 import gc
 import signal
 import socket
 from collections.abc import Awaitable, Callable
+from functools import partial
 from types import FrameType
 
 import uvicorn
 
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from cluster_api.reload import ConfigReloader
 from gateway.app import build_app
+from gateway.auth import reload_keys
 from gateway.frontend import ApiPath, Frontend
 from gateway.observe import ObserveMiddleware
 from gateway.streams import TokenStreams
@@ -24,12 +28,15 @@ class _HttpServer(uvicorn.Server):
 
 
 async def serve(
-    config: Config,
+    reloader: ConfigReloader,
     build_frontend: Callable[[TokenStreams], Awaitable[Frontend]],
     on_ready: Callable[[], object] = lambda: None,
 ) -> None:
+    config = reloader.config
     streams, tls = TokenStreams(config), config.security.tls
     app = build_app(config, await build_frontend(streams), streams.relay)
+    reloader.subscribe(partial(reload_keys, app))
+    reloading = asyncio.create_task(reloader.follow())
     settings = uvicorn.Config(
         ObserveMiddleware(app, routes={path.value for path in ApiPath}),
         log_config=None,
@@ -47,6 +54,7 @@ async def serve(
     listener = _listen(config)
     on_ready()
     await _HttpServer(settings).serve([listener])
+    reloading.cancel()
 
 
 def _listen(config: Config) -> socket.socket:

@@ -9,12 +9,15 @@ from contextlib import AsyncExitStack
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from cluster_api.access import Access
 from cluster_api.channels import open_server
 from cluster_api.config import Config
 from cluster_api.heap import collect_seldom
 from cluster_api.proto import router_pb2
 from cluster_api.proto.router_pb2_grpc import add_RouterServicer_to_server
+from cluster_api.reload import ConfigReloader
 from cluster_api.telemetry import serve_metrics
+from cluster_api.usage import start_counting
 from router.autoscale.scaler import Autoscaler
 from router.observe.monitor import Monitor
 from router.scheduling.dispatcher import Dispatcher
@@ -32,8 +35,8 @@ _HEALTH_SECONDS = 0.1
 _STOP_SECONDS = 0.5
 
 
-async def run_router(config: Config) -> None:
-    stopping = asyncio.Event()
+async def run_router(reloader: ConfigReloader) -> None:
+    config, stopping = reloader.config, asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     collect_seldom()
@@ -43,8 +46,18 @@ async def run_router(config: Config) -> None:
     monitor = Monitor(config, fleet, time.monotonic())
     autoscaler = Autoscaler(config, fleet, time.monotonic(), monitor.note_event)
     connections = WorkerConnections(config, fleet)
-    server, checks = open_server(config, config.router_port), health.aio.HealthServicer()
-    metrics_url = serve_metrics(config, config.router.metrics_port)
+    access = Access(config.security)
+    start_counting(config.security.all_tenants)
+
+    def reload(new: Config) -> None:
+        access.set_keys(new.security)
+        start_counting(new.security.all_tenants)
+        for part in (dispatcher, monitor, autoscaler):
+            part.set_admission(new.admission)
+
+    reloader.subscribe(reload)
+    server, checks = open_server(config, config.router_port, access), health.aio.HealthServicer()
+    metrics_url = serve_metrics(config, config.router.metrics_port, access)
     add_RouterServicer_to_server(
         RouterService(config, fleet, dispatcher, connections, monitor, autoscaler, metrics_url),
         server,
@@ -61,6 +74,7 @@ async def run_router(config: Config) -> None:
     statuses, was_ready = health_pb2.HealthCheckResponse, None
     while not stopping.is_set():
         now = time.monotonic()
+        reloader.poll(now)
         checker.tick(now)
         monitor.tick(now, dispatcher.num_queued)
         autoscaler.tick(now, monitor.num_arrived, monitor.num_refused, dispatcher.num_queued)

@@ -227,5 +227,5 @@ def _explain(best: _Candidate, rival: _Candidate | None, need: PlacementRequest)
         why = f"no room for {other}" if rival.is_full > best.is_full else why
     return (
         f"{path} ({why}): {prefill.worker.id} {start}computes {need.num_tokens - prefill.start}; "
-        f"first token in {best.seconds:.3f} s"
+        f"predicted first token in {best.seconds:.3f} s"
     )

@@ -2,6 +2,7 @@
 
 Both name a prompt's whole blocks by id, and neither says whether a prompt holds the last answer.
 We take it that it does when it has all of an earlier prompt's blocks, and room for that answer.
+A gateway's own trace does say, and `recorded` reads it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, ValidationError
 
+from baton.bench.recorded import join_sessions
 from baton.bench.rows import TraceRow, read_rows
 from baton.bench.workload import (
     Session,
@@ -22,6 +24,7 @@ from baton.bench.workload import (
     synthetic_sessions,
 )
 from cluster_api.errors import UserError
+from cluster_api.trace_format import RecordedRequest
 
 SYNTHETIC = "synthetic"
 MOONCAKE_BLOCK_TOKENS = 512
@@ -96,6 +99,8 @@ def _read(path: Path, block_tokens: int) -> Iterable[Session]:
     rows = read_rows(path)
     if (first := next(rows, None)) is None:
         return []
+    if isinstance(first.value, dict) and "baton_trace" in first.value:
+        return join_sessions(_validate(RecordedRequest, row) for row in chain([first], rows))
     if _kind_of(first.value) == "agent":
         return _read_agents(chain([first], rows))
     return _read_mooncake(chain([first], rows), block_tokens)
@@ -145,6 +150,8 @@ def _validate(model: type[_Model], row: TraceRow) -> _Model:
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(str(part) for part in first["loc"] if part not in ("agent", "request"))
+        if not field:
+            raise row.error(first["msg"]) from None
         given = "" if first["type"] == "missing" else f", not {first['input']!r:.60}"
         raise row.error(f"{field}: {first['msg']}{given}") from None
 

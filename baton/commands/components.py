@@ -15,6 +15,7 @@ from cluster_api.access import check_exposure
 from cluster_api.config import Config
 from cluster_api.exits import exit_now
 from cluster_api.heap import permanent_objects
+from cluster_api.reload import ConfigReloader
 from cluster_api.telemetry import start_logging
 from decode_worker.policy import StreamFirstPolicy
 from decode_worker.profile import DECODE
@@ -42,7 +43,8 @@ def gateway(
 ) -> None:
     """Run the HTTP APIs."""
     given = {"model": model, "host": host, "port": port, "gateway.routers": routers or None}
-    config = options.read_config(file, settings, given)
+    reloader = ConfigReloader(options.config_source(file, settings, given), "gateway")
+    config = reloader.config
     _prepare(config, "gateway", config.port)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     model_flags = configured_model(config, with_weights=False).frontend_flags()
@@ -50,7 +52,7 @@ def gateway(
         from gateway.main import serve_gateway
 
     own = [*config.vllm_args, *config.gateway.vllm_args, *(flags or ())]
-    serve_gateway(config, [*model_flags, *own])
+    serve_gateway(reloader, [*model_flags, *own])
 
 
 def router(
@@ -63,13 +65,15 @@ def router(
 ) -> None:
     """Run the gRPC service."""
     given = {"router.port": port, "router.workers": workers or None}
-    config = options.read_config(
+    source = options.config_source(
         file, settings, {"host": host, "router.metrics_port": metrics_port, **given}
     )
+    reloader = ConfigReloader(source, "router")
+    config = reloader.config
     _prepare(config, "router", config.router_port)
     from router.main import run_router
 
-    uvloop.run(run_router(config))
+    uvloop.run(run_router(reloader))
 
 
 def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from cluster_api.config import Config, load_config
+from cluster_api.config import Config
+from cluster_api.config.load import ConfigSource
 from cluster_api.errors import UserError
 
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="A YAML, TOML or JSON file.")]
@@ -29,10 +30,16 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 def read_config(path: Path | None, settings: list[str] | None, flags: dict[str, Any]) -> Config:
+    return config_source(path, settings, flags).load()
+
+
+def config_source(
+    path: Path | None, settings: list[str] | None, flags: dict[str, Any]
+) -> ConfigSource:
     overrides: dict[str, Any] = {}
     for setting in settings or ():
         key, separator, value = setting.partition("=")
         if not separator:
             raise UserError(f"--set takes KEY=VALUE, not {setting!r}")
         overrides[key.strip()] = value
-    return load_config(path, overrides | {k: v for k, v in flags.items() if v is not None})
+    return ConfigSource(path, overrides | {k: v for k, v in flags.items() if v is not None})

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Protocol
@@ -18,12 +19,15 @@ from baton.client import GatewayClient
 from baton.commands import options
 from baton.launch import forking, preflight
 from baton.launch.local import LocalLauncher
+from baton.launch.process import ChildProcess
+from baton.launch.reload import reload_children
 from baton.models import ModelFiles, configured_model
 from cluster_api.access import check_exposure, with_cluster_secret
 from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from cluster_api.ray_node import RAY_ENVIRONMENT
+from cluster_api.reload import ConfigReloader
 
 _TICK_SECONDS = 0.2
 _PROGRESS_SECONDS = 10
@@ -33,6 +37,7 @@ class Launcher(Protocol):
     config: Config
     """With what the launcher added, such as a secret."""
     num_engines: int
+    children: list[ChildProcess]
 
     def start(self) -> list[str]:
         """Returns the names of what it started."""
@@ -66,8 +71,9 @@ def up(
 ) -> None:
     """Start a cluster on this machine or on Ray, and restart what dies, until Ctrl-C."""
     given = {"model": model, "prefill.count": prefill, "decode.count": decode, "ray.address": ray}
-    config = options.read_config(file, settings, {"host": host, "port": port, **given})
-    config = with_cluster_secret(config)
+    source = options.config_source(file, settings, {"host": host, "port": port, **given})
+    reloader = ConfigReloader(source, "router", _for_children, lambda _, text: _say(text))
+    config = reloader.config
     check_exposure(config, "router")
     for taken in (config.port, config.router_port):
         preflight.check_port(config.host, taken)
@@ -86,20 +92,35 @@ def up(
     if is_local:
         forking.preload()
     stopping = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    reloader.subscribe(partial(reload_children, launcher.children, folder))
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
     try:
         _say(f"Starting {', '.join(launcher.start())}; logs are in {folder}")
         scheme = "https" if config.security.tls.http else "http"
         url = f"{scheme}://{join_address(config.reachable_host, config.port)}"
         client = GatewayClient.of_launcher(launcher.config, url)
-        if _await_ready(launcher, client, stopping):
+        ticks = _ticks(reloader, stopping)
+        if _await_ready(launcher, client, ticks):
             _say(_greeting(config, files, url))
-        while not stopping.wait(_TICK_SECONDS):
+        for _ in ticks:
             for news in launcher.repair(client):
                 _say(news)
     finally:
         launcher.stop()
+
+
+def _for_children(config: Config) -> Config:
+    """They get their keys from this process, and may run where its folder of keys is not."""
+    security = config.security.model_copy(update={"keys_path": None})
+    return with_cluster_secret(config.model_copy(update={"security": security}))
+
+
+def _ticks(reloader: ConfigReloader, stopping: threading.Event) -> Iterator[None]:
+    while not stopping.wait(_TICK_SECONDS):
+        reloader.poll(time.monotonic())
+        if not stopping.is_set():
+            yield
 
 
 def _ray_launcher() -> Callable[[Config, list[str], Path], Launcher]:
@@ -123,10 +144,10 @@ def _make_folder(log_dir: Path | None) -> Path:
     return folder.resolve()
 
 
-def _await_ready(launcher: Launcher, client: GatewayClient, stopping: threading.Event) -> bool:
+def _await_ready(launcher: Launcher, client: GatewayClient, ticks: Iterator[None]) -> bool:
     started = said_at = time.monotonic()
     wanted = launcher.num_engines
-    while not stopping.wait(_TICK_SECONDS):
+    for _ in ticks:
         for news in launcher.watch_start():
             _say(news)
         try:
@@ -151,10 +172,14 @@ def _greeting(config: Config, files: ModelFiles, url: str) -> str:
         "max_tokens": 32,
         **({"chat_template_kwargs": {"thinking": False}} if files.is_k3 else {}),
     }
+    # A prompt this short would otherwise stay on its decode worker.
+    route = "-H 'x-baton-route: disaggregated' " if config.prefill.count else ""
     note = f"\n{config.model} is untrained: it answers with random text." if files.is_seeded else ""
     return (
-        f"\nServing {config.model_name} at {url}/v1 (gRPC on port {config.router_port})\n\n"
+        f"\nServing {config.model_name} at {url}/v1 (gRPC on port {config.router_port})\n"
+        f"Dashboard: {url}/dashboard\n\n"
         f"  curl {url}/v1/chat/completions -H 'content-type: application/json' "
+        f"{route}"
         f"-d {shlex.quote(json.dumps(body))}\n{note}\nPress Ctrl-C to stop."
     )
 

@@ -18,6 +18,7 @@ from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 
+CONFIG_NAME = "config.json"
 _GPU_SHARE = 0.85
 
 
@@ -83,13 +84,22 @@ def plan_services(
     config: Config, vllm_flags: Sequence[str], folder: Path, *router_arguments: str
 ) -> list[ChildProcess]:
     """The router and the gateway. Also writes the configuration that every child reads."""
-    path = folder / "config.json"
-    path.touch(mode=0o600)
-    path.write_text(config.dump_with_secrets())
+    write_config(config, folder)
     return [
         _child(folder, "router", "router", *router_arguments),
         _child(folder, "gateway", "gateway", "--", *vllm_flags),
     ]
+
+
+def write_config(config: Config, folder: Path) -> None:
+    """In one step, since a child may be starting. Raises UserError."""
+    draft = folder / f"{CONFIG_NAME}.new"
+    try:
+        draft.touch(mode=0o600)
+        draft.write_text(config.dump_with_secrets())
+        draft.replace(folder / CONFIG_NAME)
+    except OSError as error:
+        raise UserError(f"cannot write {folder / CONFIG_NAME}: {error.strerror}") from None
 
 
 def free_ports(host: str, count: int, avoid: set[int] | None = None) -> list[int]:
@@ -130,7 +140,7 @@ def _free_span(host: str, count: int, avoid: set[int]) -> range:
 
 
 def _child(folder: Path, name: str, command: str, *arguments: str) -> ChildProcess:
-    settings = f"--config={folder / 'config.json'}"
+    settings = f"--config={folder / CONFIG_NAME}"
     return ChildProcess(name, [command, settings, *arguments], folder / f"{name}.log")
 
 

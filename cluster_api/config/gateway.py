@@ -1,8 +1,9 @@
+from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import ByteSize, Field
 
-from cluster_api.config.section import Address, Flags, Seconds, Section
+from cluster_api.config.section import Address, Bytes, Flags, Seconds, Section
 
 Count = Annotated[int, Field(ge=1)]
 
@@ -45,4 +46,8 @@ class GatewayConfig(Section):
     """How long running requests may go on after SIGTERM. SIGINT ends them within a second."""
     image_domains: list[str] = Field(default_factory=list)
     """The hosts from which image URLs are fetched. With none, only `data:` URLs are taken."""
+    trace_path: Path | None = None
+    """A folder for a trace of live traffic, which `--trace` reads. Unset, none is recorded."""
+    trace_bytes: Bytes = Field(default=ByteSize(256 << 20), ge=64 << 10)
+    """The most that the trace takes. Its oldest files are removed."""
     limits: Limits = Limits()

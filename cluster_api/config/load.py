@@ -6,7 +6,8 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,24 @@ _OTHER_VARIABLES = re.compile(
     r"|BATON_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)"
 )
 
+KEY_FILES = ("api-key", "admin-key", "cluster-secret", "tenants")
+
+
+@dataclass(frozen=True)
+class ConfigSource:
+    """What a command was given, so that it can read its configuration again."""
+
+    path: Path | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def file(self) -> Path | None:
+        return self.path or _named_file(os.environ)
+
+    def load(self) -> Config:
+        """Raises UserError."""
+        return load_config(self.path, self.overrides)
+
 
 def load_config(
     path: Path | None = None,
@@ -31,7 +50,7 @@ def load_config(
     environment: Mapping[str, str] = os.environ,
 ) -> Config:
     """`overrides` maps dotted keys to values; None means not given. Raises UserError."""
-    path = path or (Path(environment["BATON_CONFIG"]) if environment.get("BATON_CONFIG") else None)
+    path = path or _named_file(environment)
     values = read_settings(path) if path else {}
     origins: dict[str, str] = {}
     for name, text in environment.items():
@@ -44,11 +63,33 @@ def load_config(
         if value is not None:
             _assign(values, key, value)
             origins[key] = "the command line"
+    for key, file, value in _read_key_files(values):
+        _assign(values, key, value)
+        origins[key] = str(file)
     try:
         return Config.model_validate(values)
     except ValidationError as error:
         problems = (_describe(problem, origins, path) for problem in error.errors())
         raise UserError("; ".join(problems)) from None
+
+
+def _named_file(environment: Mapping[str, str]) -> Path | None:
+    return Path(environment["BATON_CONFIG"]) if environment.get("BATON_CONFIG") else None
+
+
+def _read_key_files(values: dict[str, Any]) -> Iterator[tuple[str, Path, Any]]:
+    """Each file in `security.keys_path`, with the setting that it gives."""
+    security = values.get("security")
+    given = security.get("keys_path") if isinstance(security, dict) else None
+    if not isinstance(given, str | Path):
+        return
+    folder = Path(given).expanduser()
+    if not os.path.isdir(folder):
+        raise UserError(f"security.keys_path: {folder} is not a folder")
+    for file in (folder / name for name in KEY_FILES):
+        if os.path.lexists(file):
+            value = read_settings(file) if file.name == "tenants" else _read_text(file).strip()
+            yield f"security.{file.name.replace('-', '_')}", file, value
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -72,21 +113,34 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """YAML, JSON or TOML, not yet checked. Raises UserError."""
+def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if is_wide else "utf-8-sig")
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """YAML, JSON or TOML, not yet checked. Raises UserError."""
+    text = _read_text(path)
+    try:
         if path.suffix.lower() == ".toml":
             values = tomllib.loads(text)
         elif path.suffix.lower() == ".json":
             values = json.loads(text, object_pairs_hook=_without_repeats)
         else:
             values = yaml.load(text, _StrictLoader)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        # Its own text quotes the line, which may hold a key.
+        marks = filter(None, (error.context_mark, error.problem_mark))
+        where = " to ".join(f"line {mark.line + 1}, column {mark.column + 1}" for mark in marks)
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise UserError(f"cannot read {path}: {problem} ({where})") from None
     except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"cannot read {path}: {' '.join(str(error).split())}") from None
     if values is not None and not isinstance(values, dict):
@@ -112,10 +166,10 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
 def _section(location: tuple[int | str, ...]) -> type[BaseModel] | None:
     model: type[BaseModel] = Config
     for name in location:
-        field = model.model_fields.get(str(name))
-        if not (field and isinstance(field.default, BaseModel)):
+        known = model.model_fields.get(str(name))
+        if not (known and isinstance(known.default, BaseModel)):
             return None
-        model = type(field.default)
+        model = type(known.default)
     return model
 
 
@@ -136,4 +190,5 @@ def _describe(problem: ErrorDetails, origins: Mapping[str, str], path: Path | No
         return f"{named} is a section, with the keys {', '.join(section.model_fields)}"
     # A secret, or a whole section that may hold one, is never echoed.
     is_plain = isinstance(problem["input"], str | int | float) and not re.search("key|secret", key)
+    is_plain = is_plain and problem["type"] not in ("model_type", "dict_type")
     return f"{named}: {problem['msg']}" + (f", not {problem['input']!r}" if is_plain else "")

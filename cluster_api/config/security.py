@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
@@ -27,6 +28,8 @@ class Tenant(Section):
     """In each gateway and each router. Unset means no limit."""
     burst: Annotated[int, Field(ge=1)] | None = None
     """How many requests may come at once. By default, a minute's worth."""
+    tokens_per_minute: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Input tokens that were not cached, and output tokens. In each gateway and each router."""
 
 
 class TlsConfig(Section):
@@ -58,6 +61,8 @@ class SecurityConfig(Section):
     """For calls that change the cluster, such as a drain."""
     cluster_secret: Key | None = None
     """What gateways show to routers, and routers to workers."""
+    keys_path: Path | None = None
+    """A watched folder with any of `api-key`, `admin-key`, `cluster-secret`, `tenants`."""
     allow_unauthenticated: bool = False
     """Listen beyond loopback without keys or a cluster secret."""
     tls: TlsConfig = TlsConfig()

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import grpc
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, RedirectResponse
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
@@ -39,6 +39,10 @@ def dashboard_routes(relay: Relay, describe: Callable[[Message], dict[str, Any]]
         for file in files("gateway.dashboard").iterdir()
         if (suffix := PurePath(file.name).suffix) in _TYPES
     }
+
+    @routes.get("/")
+    async def root() -> Response:
+        return RedirectResponse("/dashboard")
 
     @routes.get("/dashboard")
     async def page() -> Response:

@@ -1,8 +1,8 @@
 """vLLM's `AsyncLLM` over the router."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -50,6 +50,17 @@ class GatewayEngine(async_llm.AsyncLLM):
         self._k3_vocabulary = k3_vocabulary
         with supplying(client, renderer):
             super().__init__(vllm_config, None, log_stats=False, log_requests=False)
+
+    async def generate(
+        self, prompt: Any, params: Any, request_id: str, **options: Any
+    ) -> AsyncIterator[Any]:
+        """The handlers count their `usage` from these outputs, so the tenant's count does too."""
+        prompts = CURRENT.get().usage.prompts
+        async with aclosing(super().generate(prompt, params, request_id, **options)) as outputs:
+            async for output in outputs:
+                num_tokens = sum(len(choice.token_ids) for choice in output.outputs)
+                prompts[request_id].tell(output.num_cached_tokens or 0, num_tokens)
+                yield output
 
     async def add_request(self, request_id: str, prompt: Any, params: Any, **options: Any) -> Any:
         context = CURRENT.get()

@@ -24,7 +24,7 @@ class RouterClient:
         context = CURRENT.get()
         context.engine_ids.append(request.request_id)
         message = to_generate_request(request, context)
-        self._streams.submit(message, context, len(request.prompt_token_ids))
+        self._streams.submit(message, context, request.external_req_id)
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
         for request_id in request_ids:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from prometheus_client import Gauge
 
 from cluster_api.config import Config
+from cluster_api.config.admission import AdmissionConfig
 from cluster_api.proto.activity_pb2 import PoolSize
 from cluster_api.proto.worker_pb2 import Command, Report
 from router.autoscale.demand import SIGNALS, DemandMeter, Intake, Reading, ScalingTargets, StepTally
@@ -35,8 +36,7 @@ class Autoscaler:
         self, config: Config, fleet: Fleet, now: float, note_event: Callable[[str], None]
     ) -> None:
         """`note_event` is told, in words, of each change to a wanted size."""
-        given = config.admission.model_dump(include=set(ScalingTargets._fields), exclude_none=True)
-        targets = ScalingTargets(**given)
+        targets = _targets_of(config.admission)
         self._note_event, self._num_arrived, self._num_refused = note_event, 0, 0
         settings = self._settings = config.autoscale
         self._fleet, self._targets, self._updated_at = fleet, targets, now
@@ -54,6 +54,12 @@ class Autoscaler:
         self.sizes = [PoolSize(role=r, wanted=s.num_wanted) for r, s in self._sizers.items()]
         self._publish()
         fleet.add_watcher(self)
+
+    def set_admission(self, config: AdmissionConfig) -> None:
+        """Demand is measured afresh against new targets."""
+        if (targets := _targets_of(config)) != self._targets:
+            self._targets = targets
+            self._meter = DemandMeter(targets, self._settings.window_seconds)
 
     def on_report(self, worker: WorkerHandle, report: Report) -> None:
         if report.HasField("step"):
@@ -110,3 +116,8 @@ class Autoscaler:
 
 def _domain(worker: WorkerHandle) -> str:
     return worker.hello.failure_domain or worker.id
+
+
+def _targets_of(config: AdmissionConfig) -> ScalingTargets:
+    given = config.model_dump(include=set(ScalingTargets._fields), exclude_none=True)
+    return ScalingTargets(**given)

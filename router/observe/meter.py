@@ -13,6 +13,7 @@ from router.observe import metrics
 from router.request.observer import LifecycleObserver, MoveReason
 
 _MAX_TEXT = 200
+_MAX_REASON = 400
 _MAX_PLACEMENTS = 8
 _PREDICTIONS = {-1: "under", 0: "exact", 1: "over"}
 
@@ -32,6 +33,9 @@ class RequestMeter(LifecycleObserver):
             prompt_tokens=len(request.packed_token_ids) // 4,
         )
         self.num_output_tokens = 0
+        """Through this router."""
+        self._num_earlier_tokens = len(request.output_token_ids)
+        self._num_moves = 0
         self._arrived_at = self._waiting_since = self._placed_at = time.monotonic()
         self._last_token_at = 0.0
         self._num_predicted_tokens = 0
@@ -77,6 +81,7 @@ class RequestMeter(LifecycleObserver):
 
     def on_move(self, reason: MoveReason) -> None:
         self._moved_because, self._waiting_since = reason, time.monotonic()
+        self._num_moves += 1
         self._totals["moves"] += 1
         self._span.event("moved", {"reason": reason, "output_tokens": self.num_output_tokens})
         metrics.FAILOVERS.labels(reason).inc()
@@ -91,7 +96,7 @@ class RequestMeter(LifecycleObserver):
         where = {
             "prefill_worker": placement.prefill_worker,
             "decode_worker": placement.decode_worker,
-            "reason": placement.reason[:_MAX_TEXT],
+            "reason": placement.reason[:_MAX_REASON],
         }
         self._stage("queue", self._waiting_since, now, where)
         del self.record.placements[_MAX_PLACEMENTS - 1 :]
@@ -134,6 +139,8 @@ class RequestMeter(LifecycleObserver):
         elif output.finish != pb.FINISH_CANCELLED:
             metrics.DURATION.add(record.ended_seconds)
         last = record.placements[-1] if record.placements else RequestRecord.Step()
+        first_token = record.first_token_seconds or None
+        queue_seconds = record.placements[0].seconds if record.placements else record.ended_seconds
         facts: dict[str, str | float | None] = {
             "tenant": record.tenant,
             "outcome": record.outcome,
@@ -141,10 +148,20 @@ class RequestMeter(LifecycleObserver):
             "decode_worker": last.decode_worker,
             "prompt_tokens": record.prompt_tokens,
             "cached_tokens": record.cached_tokens,
-            "output_tokens": self.num_output_tokens,
+            "output_tokens": self._num_earlier_tokens + self.num_output_tokens,
+            "earlier_output_tokens": self._num_earlier_tokens or None,
+            "source": record.source,
             "miss_reason": record.miss_reason,
-            "first_token_seconds": record.first_token_seconds or None,
             "seconds": record.ended_seconds,
+            "queue_seconds": queue_seconds,
+            "remote_prefill_seconds": max(0.0, record.prefilled_seconds - queue_seconds),
+            "transfer_seconds": record.transfer_seconds,
+            "first_token_seconds": first_token,
+            "decode_seconds": first_token and record.ended_seconds - first_token,
+            "moved_bytes": int(record.moved_bytes),
+            "failovers": self._num_moves,
+            "predicted_cached_tokens": self._num_predicted_tokens if record.placements else None,
+            "reason": last.reason,
         }
         self._span.end({"request_id": record.request_id, **facts}, record.error)
         log_request(

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from cluster_api.config import Config
+from cluster_api.config.admission import AdmissionConfig
 from cluster_api.proto.activity_pb2 import Activity, FleetEvent, PoolSize
 from cluster_api.proto.generation_pb2 import GenerateRequest
 from cluster_api.proto.worker_pb2 import Report
@@ -29,9 +30,7 @@ class Monitor:
     """
 
     def __init__(self, config: Config, fleet: Fleet, now: float) -> None:
-        targets = config.admission.model_dump(include=_TARGETS, exclude_none=True)
-        for name, seconds in targets.items():
-            metrics.TARGETS.labels(name.removesuffix("_seconds")).set(seconds)
+        self.set_admission(config.admission)
         self._model, self._fleet, self._history = config.model_name, fleet, TrafficHistory()
         self._ticked_at = now
         self._meters: deque[RequestMeter] = deque(maxlen=_NUM_REQUESTS)
@@ -50,6 +49,11 @@ class Monitor:
     def num_refused(self) -> int:
         """Of those, the ones that ended as refused for load."""
         return self._history.totals["refused"]
+
+    def set_admission(self, config: AdmissionConfig) -> None:
+        metrics.TARGETS.clear()
+        for name, seconds in config.model_dump(include=_TARGETS, exclude_none=True).items():
+            metrics.TARGETS.labels(name.removesuffix("_seconds")).set(seconds)
 
     def meter(self, request: GenerateRequest) -> RequestMeter:
         self._meters.appendleft(RequestMeter(request, self._history.totals))

@@ -36,6 +36,9 @@ class ClusterState:
         self.trackers: dict[WorkerHandle, WorkerLoadTracker] = {}
         self._models: dict[tuple[str, int], CostModel] = {}
 
+    def set_admission(self, config: AdmissionConfig) -> None:
+        self._config = config
+
     def views(self) -> list[WorkerView]:
         """Of the workers that take new work."""
         trackers = map(self.trackers.get, self._fleet.serving())

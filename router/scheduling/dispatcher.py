@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from cluster_api.config import Config
+from cluster_api.config.admission import AdmissionConfig
 from cluster_api.keys import KnownSegments, PrefixKeys
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import Command, Keep, Report
@@ -81,6 +82,13 @@ class Dispatcher:
     def queued_seconds(self) -> float:
         """How long the cluster needs to take on everything that waits."""
         return sum(entry.drain_seconds for entry in self._queue)
+
+    def set_admission(self, config: AdmissionConfig) -> None:
+        """Requests keep their places, and tenants their accounts."""
+        self._config, self._queue.weights = config, config.tenant_weights
+        self._wait_limit = admission.WaitLimit(config)
+        self.cluster.set_admission(config)
+        self._schedule()
 
     def loads(self) -> list[WorkerView]:
         """Of the serving workers. They change in place: read them, and keep none."""

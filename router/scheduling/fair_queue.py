@@ -22,7 +22,7 @@ class FairQueue:
     """
 
     def __init__(self, weights: Mapping[str, float]) -> None:
-        self._weights = weights
+        self.weights = weights
         self._lanes: dict[str, list[_Slot]] = {}
         self._slots: dict[QueueEntry, _Slot] = {}
         self._accounts: defaultdict[str, float] = defaultdict(float)
@@ -94,4 +94,4 @@ class FairQueue:
         return lanes[tenant][-1][3]
 
     def _weight(self, tenant: str) -> float:
-        return self._weights.get(tenant, 1.0)
+        return self.weights.get(tenant, 1.0)

@@ -30,6 +30,7 @@ SETTINGS = {
         "tenants": {
             "other": {"keys": ["other-key"], "priority": 7},
             "limited": {"keys": ["limited-key"], "requests_per_minute": 0.01, "burst": 1},
+            "frugal": {"keys": ["frugal-key"], "tokens_per_minute": 60},
         },
     },
 }

@@ -12,13 +12,15 @@ from cluster_api.proto.router_pb2_grpc import RouterStub
 
 PROGRAM = """
 import asyncio, os, signal, sys, uvloop
-from cluster_api.config import load_config
+from cluster_api.config.load import ConfigSource
+from cluster_api.reload import ConfigReloader
 from router.main import run_router
 
 async def main():
     if sys.argv[2:]:
         asyncio.get_running_loop().call_later(0.05, os.kill, os.getpid(), signal.SIGINT)
-    await run_router(load_config(overrides={"router": {"port": int(sys.argv[1])}}, environment={}))
+    source = ConfigSource(overrides={"router.port": int(sys.argv[1])})
+    await run_router(ConfigReloader(source, "router"))
     print(len(asyncio.all_tasks()) - 1, "tasks left")
 
 uvloop.run(main())

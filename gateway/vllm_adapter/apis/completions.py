@@ -35,6 +35,20 @@ class CompletionCall(HandlerCall):
     async def handle(self) -> Any:
         return await self.handlers.openai_serving_completion.create_completion(self.request)
 
+    def dump(self, answer: Any) -> Any:
+        return self._with_batch_usage(answer.model_dump())
+
+    def frame(self, event: str) -> str:
+        if len(self.context.usage.prompts) == 1 or '"cached_tokens":' not in event:
+            return event
+        return server_event(self._with_batch_usage(orjson.loads(event.removeprefix("data: "))))
+
+    def _with_batch_usage(self, answer: Any) -> Any:
+        """vLLM adds up the prompts' tokens, but gives the cached tokens of only one."""
+        if details := answer["usage"].get("prompt_tokens_details"):
+            details["cached_tokens"] = self.context.usage.num_cached
+        return answer
+
 
 class ChatCall(HandlerCall):
     def read(self, body: Body) -> Any:
