@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import eq
 
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
 from cluster_api.proto.worker_pb2 import SnapshotInfo
@@ -18,6 +19,7 @@ from kv_transfer.scheduler.prefixes import ChainIndex, PrefixIndex
 from kv_transfer.scheduler.retention import Reason, log_worth
 
 _MAX_GHOSTS = 1 << 14
+_AFTER_SUPERSEDED = 1 << 48
 EvictionRank = tuple[bool, float]
 
 
@@ -84,6 +86,7 @@ class SnapshotCache:
         """A heap. An entry counts only while it has its snapshot's rank."""
         self._stored: dict[bytes, Snapshot] = {}
         self._evicted: list[bytes] = []
+        self._expendable: set[Snapshot] = set()
 
     def __iter__(self) -> Iterator[Snapshot]:
         return iter(self._snapshots.values.values())
@@ -121,6 +124,7 @@ class SnapshotCache:
 
     def use(self, snapshot: Snapshot) -> None:
         """A request resumes from it, here or on a peer."""
+        self._expendable.discard(snapshot)
         snapshot.num_uses += 1
         self.num_changes += 1
         snapshot.used_at, snapshot.is_superseded = self._clock, False
@@ -157,23 +161,40 @@ class SnapshotCache:
             heapq.heappush(self._victims, entry)
         self.evict(snapshot)
 
-    def foresee_evictions(
-        self, num_blocks: int, idle_blocks: Container[int]
-    ) -> tuple[list[Snapshot], set[int]]:
-        """Roughly which snapshots would go to free so many blocks, in order, and those blocks."""
-        victims: list[Snapshot] = []
-        freed: set[int] = set()
-        num_left: dict[int, int] = {}
-        for snapshot in sorted(self, key=lambda each: each.rank) if num_blocks > 0 else ():
-            if len(freed) >= num_blocks:
+    def find_coldest(self, num_blocks: int, idle_blocks: Container[int]) -> list[Snapshot]:
+        """The sessions that have been idle longest, as many as would free so many blocks.
+
+        A snapshot comes after all that extend it, since its rows stay for as long as they do.
+        """
+        found: list[Snapshot] = []
+        if num_blocks <= 0:
+            return found
+        num_children: Counter[Snapshot] = Counter()
+        seen: Counter[int] = Counter()
+        leaves = sorted((each for each in self if not each.children), key=lambda s: s.used_at)
+        for leaf in leaves:
+            is_in_use = not all(map(idle_blocks.__contains__, (ids[-1] for ids in leaf.blocks)))
+            if is_in_use or leaf.is_superseded:
+                continue
+            snapshot: Snapshot | None = leaf
+            while snapshot and num_children[snapshot] == len(snapshot.children):
+                found.append(snapshot)
+                idle = list(filter(idle_blocks.__contains__, snapshot.block_ids()))
+                seen.update(idle)
+                num_blocks -= sum(map(eq, map(seen.get, idle), map(self._num_holders.get, idle)))
+                if snapshot := snapshot.parent:
+                    num_children[snapshot] += 1
+            if num_blocks <= 0:
                 break
-            if idle := list(filter(idle_blocks.__contains__, snapshot.block_ids())):
-                victims.append(snapshot)
-            for block in idle:
-                num_left[block] = num_left.get(block, self._num_holders[block]) - 1
-                if not num_left[block]:
-                    freed.add(block)
-        return victims, freed
+        return found
+
+    def set_expendable(self, snapshots: set[Snapshot]) -> None:
+        """These have a copy elsewhere, and go right after the superseded ones."""
+        changed = snapshots ^ self._expendable
+        self._expendable = snapshots
+        for snapshot in changed:
+            if self.get(snapshot.key) is snapshot:
+                self._enqueue(snapshot)
 
     def evict(self, snapshot: Snapshot) -> None:
         key, parent = snapshot.key, snapshot.parent
@@ -206,6 +227,8 @@ class SnapshotCache:
         """The lowest goes first. Ageing is the same for all, so ranks need no refreshing."""
         if snapshot.is_superseded:
             return False, snapshot.used_at
+        if snapshot in self._expendable:
+            return False, _AFTER_SUPERSEDED + snapshot.used_at
         num_saved = snapshot.num_tokens - (snapshot.parent.num_tokens if snapshot.parent else 0)
         num_own = list(map(self._num_holders.__getitem__, snapshot.block_ids())).count(1)
         worth = log_worth(snapshot.reason, snapshot.num_uses, num_saved, num_own)

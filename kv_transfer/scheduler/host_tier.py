@@ -30,7 +30,7 @@ class HostTier:
     """Owns the snapshots in host memory and the running copies. For the engine's thread only.
 
     A snapshot is saved when it is parked, if there is room. A full tier gives up its copies of what
-    the engine's cache will keep longest, and saves what that will evict next, so that the two
+    the engine's cache will keep longest, and saves the coldest sessions there, so that the two
     mostly hold different sessions. A reload parks the snapshot in the engine's cache again.
 
     What must stay true:
@@ -89,7 +89,7 @@ class HostTier:
         pinned = list(chain.from_iterable(shared))
         num_new = sum(map(len, snapshot.blocks)) - len(pinned)
         # While the next victims are pinned, the allocator would take others, which have no copy.
-        if self._is_saving_ahead and self._would_lose_any(num_new):
+        if self._is_saving_ahead and self._is_short_of(num_new):
             return False
         if self.cache.get(snapshot.key) is not snapshot or not self.is_readable(snapshot):
             return False
@@ -134,7 +134,7 @@ class HostTier:
         return tables.num_blocks - tables.num_used_blocks - tables.num_parked_blocks
 
     def _save_ahead(self) -> None:
-        """Save the snapshots that the engine's cache would evict next."""
+        """Save the coldest sessions, and have the engine's cache evict those first."""
         if not self.is_used or self._is_saving_ahead:
             return
         now = self._parked.num_changes, self._num_empty_blocks, self._tables.num_parked_blocks
@@ -142,29 +142,21 @@ class HostTier:
             return
         self._looked_at = now
         num_wanted = int(self._ahead_share * self._tables.num_blocks) - self._num_empty_blocks
-        victims, freed = self._parked.foresee_evictions(num_wanted, self._tables.idle_blocks)
-        self._at_risk = set(victims)
-        for snapshot in reversed(victims):
+        coldest = self._parked.find_coldest(num_wanted, self._tables.idle_blocks)
+        self._at_risk = set(coldest)
+        for snapshot in coldest:
             if snapshot.is_superseded or snapshot in self._tried or self.cache.get(snapshot.key):
-                continue
-            if snapshot.reason == Reason.INTERVAL and not self._is_rung_cheap(snapshot, freed):
                 continue
             self._tried.add(snapshot)
             self._save(snapshot, is_urgent=True)
+        self._parked.set_expendable({each for each in coldest if self.cache.get(each.key)})
 
-    def _would_lose_any(self, num_blocks: int) -> bool:
-        """Whether allocating so many blocks now would evict a session that has no copy."""
-        num_missing = num_blocks - self._num_empty_blocks
-        victims, _ = self._parked.foresee_evictions(num_missing, self._tables.idle_blocks)
-        return not all(
-            each.is_superseded or each.reason == Reason.INTERVAL or self.cache.get(each.key)
-            for each in victims
-        )
-
-    def _is_rung_cheap(self, snapshot: Snapshot, freed: set[int]) -> bool:
-        """It is seldom used, so it is not worth a second copy of rows that stay in the cache."""
-        groups = zip(snapshot.blocks, self._shared_pages(self.cache, snapshot), strict=True)
-        return all(freed.issuperset(ids[len(held) : -1]) for ids, held in groups)
+    def _is_short_of(self, num_blocks: int) -> bool:
+        """Whether so many blocks could be had only by evicting what has no copy."""
+        spent = (each for each in self._parked if each.is_superseded or each in self._at_risk)
+        blocks = set(chain.from_iterable(each.block_ids() for each in spent))
+        num_idle = sum(map(self._tables.idle_blocks.__contains__, blocks))
+        return num_blocks > self._num_empty_blocks + num_idle
 
     def _save(self, source: Snapshot, is_urgent: bool) -> None:
         shared = self._shared_pages(self.cache, source)
@@ -204,7 +196,9 @@ class HostTier:
         yield from sorted((each for each in idle if each.is_superseded), key=lambda s: s.rank)
         if with_twins:
             pairs = [(self._parked.get(each.key), each) for each in idle if not each.is_superseded]
-            safe = [(twin.rank, each) for twin, each in pairs if twin and twin not in self._at_risk]
+            safe = [
+                (twin.used_at, each) for twin, each in pairs if twin and twin not in self._at_risk
+            ]
             yield from (each for _, each in sorted(safe, key=lambda pair: pair[0], reverse=True))
             # A rung that the cache has evicted would keep its session's rows in both places.
             rungs = [each for twin, each in pairs if not twin and each.reason == Reason.INTERVAL]

@@ -82,6 +82,18 @@ def test_the_cache_and_a_tier_of_its_size_hold_more_than_either():
         worker.cache.use(worker.cache.get(key))
 
 
+def test_a_cheap_state_of_a_recent_session_does_not_bring_its_rows_into_a_full_tier():
+    worker = Worker(10 * SESSION_BLOCKS, 5 * SESSION_BLOCKS)
+    keys = [worker.add_session(number) for number in range(10)]
+    newest = worker.cache.get(keys[-1])
+    worker.pin(rows := newest.blocks[0][:8])
+    blocks = rows, worker.allocate(1)
+    rung = worker.cache.park(newest.keys, 8 * 64, blocks, Reason.INTERVAL)
+    worker.unpin(rung.block_ids())
+    worker.finish_copies()
+    assert {each.key for each in worker.tier.cache} == set(keys[:5])
+
+
 @pytest.mark.parametrize("num_slots", [3, SESSION_BLOCKS])
 def test_a_tiny_tier_comes_to_rest_and_leaks_no_slot(num_slots):
     worker = Worker(10 * SESSION_BLOCKS, num_slots)
