@@ -64,6 +64,8 @@ gateway:
     annotations: {}
   # How long a stopping gateway lets its streams finish.
   drainSeconds: 600
+  # A ReadWriteMany claim. Setting it records a trace of the traffic there.
+  traceClaim: ""
   vllmArgs: []
   resources:
     requests: {cpu: "1", memory: 2Gi}
@@ -78,6 +80,8 @@ workers:
   # Empty runs on CPUs.
   gpuResource: ""
   sharedMemory: 1Gi
+  # Each rank's host tier, which is added to its pod's memory request and limit. With 0 there is none.
+  hostCacheGiB: 0
   # How long a stopping worker may take to move its streams and park its sessions.
   drainSeconds: 60
   # Extra groups during a rollout. With 0 it needs no spare GPUs, and stops a group first.
@@ -119,8 +123,6 @@ rdma:
   # What your device plugin calls the adapters, and how many each pod asks for.
   resource: rdma/ib
   count: 1
-  # Whether the nodes have the nvidia-peermem module. Without it, GPU memory is shared by DMA-BUF.
-  peerMemory: true
 
 # For workers and stores. RoCE needs `host` or `attachments`: an adapter has no GID without an address.
 network:

@@ -17,6 +17,7 @@ router:
     requests: {cpu: 100m, memory: 128Mi}
 
 workers:
+  hostCacheGiB: 0.25
   env:
     OMP_NUM_THREADS: 1
   resources:

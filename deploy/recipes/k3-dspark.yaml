@@ -31,6 +31,7 @@ gateway:
 workers:
   gpuResource: nvidia.com/gpu
   sharedMemory: 64Gi
+  hostCacheGiB: 64
   drainSeconds: 120
   maxSurge: 0
   resources:

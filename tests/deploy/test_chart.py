@@ -229,14 +229,11 @@ def test_on_the_hosts_network_workers_reach_the_master_and_leave_node_exporters_
 
 
 def test_a_secondary_network_reaches_the_pods_that_move_state():
-    objects = rendered("k3", "--set=network.attachments={rail0,net/rail1},rdma.peerMemory=false")
+    objects = rendered("k3", "--set=network.attachments={rail0,net/rail1}")
     for name, workload in workloads(objects).items():
         (template,) = pod_templates(workload)
         networks = template["metadata"]["annotations"].get("k8s.v1.cni.cncf.io/networks")
         assert networks == ("rail0,net/rail1" if name in ("prefill", "decode", "store") else None)
-        variables = template["spec"]["containers"][0]["env"]
-        uses_dma_buf = {"name": "WITH_NVIDIA_PEERMEM", "value": "0"} in variables
-        assert uses_dma_buf == (name in ("prefill", "decode"))
 
 
 @pytest.mark.parametrize("changes", ["kernelCache.existingClaim=", "kernelCache.existingClaim=a"])
@@ -250,6 +247,41 @@ def test_compiled_kernels_outlive_their_pod(changes):
     assert variables["TORCHINDUCTOR_CACHE_DIR"].startswith(folders)
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"requests": {"memory": "256Gi"}}, {"requests": "786432Mi"}),
+        ({"requests": {"memory": 1 << 30}}, {"requests": "525312Mi"}),
+        ({"requests": {"memory": "1.5G"}}, {"requests": "525719Mi"}),
+        ({"limits": {"memory": "1Ti"}}, {"requests": "1572864Mi", "limits": "1572864Mi"}),
+        ({}, {"requests": "524288Mi"}),
+    ],
+)
+def test_a_pod_asks_for_the_host_tiers_of_its_ranks(given, expected, tmp_path):
+    own = "--set=workers.resources=null,prefill.hostCacheGiB=0"
+    objects = rendered("k3", own, f"--set-json=decode.resources={json.dumps(given)}")
+    for role, tier_bytes, wanted in (("decode", 64 << 30, expected), ("prefill", 0, {})):
+        resources = specs_of(objects)[role]["containers"][0]["resources"]
+        assert {kind: one["memory"] for kind, one in resources.items() if "memory" in one} == wanted
+        assert start_of(objects, role, tmp_path)[0].host_cache.memory_bytes == tier_bytes
+
+
+def test_gateways_may_write_their_trace_to_a_claim_and_not_to_the_model(tmp_path):
+    objects = rendered("k3", "--set=gateway.traceClaim=mine")
+    spec = specs_of(objects)["gateway"]
+    claims = {one["name"]: one.get("persistentVolumeClaim") for one in spec["volumes"]}
+    assert claims["traces"] == {"claimName": "mine"} and claims["models"]["readOnly"]
+    path = start_of(objects, "gateway", tmp_path)[0].gateway.trace_path
+    assert {"name": "traces", "mountPath": str(path)} in spec["containers"][0]["volumeMounts"]
+    assert spec["securityContext"]["fsGroup"] == spec["securityContext"]["runAsGroup"]
+
+
+def test_new_admission_settings_reach_the_routers_and_restart_nothing():
+    before, after = rendered("k3"), rendered("k3", "--set=config.admission.max_queued_requests=7")
+    assert workloads(before) == workloads(after)
+    assert "max_queued_requests: 7" in after["ConfigMap", "k3-baton-router"]["data"]["config.yaml"]
+
+
 def test_a_gateways_rollout_waits_as_long_as_a_workers():
     found = workloads(rendered("k3", "--set=model.loadSeconds=9000,model.downloadSeconds=500"))
     for name in ("gateway", "prefill"):
@@ -258,9 +290,11 @@ def test_a_gateways_rollout_waits_as_long_as_a_workers():
 
 def test_values_kept_from_the_first_release_render_without_the_newer_ones():
     """`helm upgrade --reuse-values` leaves out the new chart's defaults."""
-    newer = "network kernelCache rdma.peerMemory model.revision model.offline model.downloadSeconds"
+    newer = "network kernelCache model.revision model.offline model.downloadSeconds"
+    newer += " gateway.traceClaim workers.hostCacheGiB"
     without = rendered("k3", "--set=" + ",".join(f"{name}=null" for name in newer.split()))
-    assert workloads(without) == workloads(rendered("k3", "--set=kernelCache.hostPath="))
+    defaults = rendered("k3", "--set=kernelCache.hostPath=,workers.hostCacheGiB=0")
+    assert workloads(without) == workloads(defaults)
 
 
 def test_helm_test_trusts_the_gateways_certificate(tmp_path):
@@ -286,6 +320,9 @@ def test_helm_test_trusts_the_gateways_certificate(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ("config.host_cache.memory_bytes=1GiB", "config.host_cache.memory_bytes is set by"),
+        ("workers.resources.requests.memory=256GB", "is not an amount of memory"),
+        ("config.gateway.trace_path=traces", "trace_path must be a folder of its own"),
         ("network.host=true", "network.nodeCidrs"),
         ("network.host=true,network.attachments={a}", "exclude each other"),
         ("model.name=k3-mini,model.revision=v1", "model.revision needs"),

@@ -1,6 +1,7 @@
 """The chart's containers under runc. The test stands in for the kubelet, DNS and EndpointSlices."""
 
-from base64 import b64decode
+import json
+from base64 import b64decode, b64encode
 from contextlib import suppress
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -72,7 +73,8 @@ def assert_confined(pod, uid, capabilities, is_read_only):
 def test_the_cpu_recipes_containers_find_each_other_and_serve_a_handoff(tmp_path):
     with Node(tmp_path, ADDRESSES) as node, ApiServer(tmp_path, NODE) as server:
         place = "--create-namespace", "-n", "serving"
-        result = server.helm("install", "k3", CHART, *place, "-f", RECIPES["cpu-trial"])
+        values = "-f", RECIPES["cpu-trial"], "--set=config.gateway.trace_path=/traces"
+        result = server.helm("install", "k3", CHART, *place, *values)
         assert result.returncode == 0, result.stderr
         objects = server.release("serving")
         router = pod_templates(workloads(objects)["router"])[0]["spec"]
@@ -128,10 +130,26 @@ def test_the_cpu_recipes_containers_find_each_other_and_serve_a_handoff(tmp_path
         server.http.delete(f"{SLICES}/prefill").raise_for_status()
         wait_for(lambda: roles() == ["decode"], 60)
         assert_same(complete(cluster, prompt_of(300)), expected)
+        assert any(path.stat().st_size for path in gateway.volume("traces").iterdir())
 
-        assert pods.pop("decode").terminate() == 0
-        server.http.delete(f"{SLICES}/decode").raise_for_status()
-        wait_for(lambda: roles() == [])
+        # A new tenant needs no restart. Its stream outlasts the gateway's SIGTERM.
+        tenants = json.dumps({"new": {"keys": ["new-key"]}}, indent="\t")
+        objects["Secret", "k3-baton"]["data"]["tenants"] = b64encode(tenants.encode()).decode()
+        for pod in pods.values():
+            pod.update_volumes(objects)
+        http.headers["authorization"] = "Bearer new-key"
+        wait_for(lambda: http.get("/v1/models").is_success, what="the new key")
+        body = {"model": "k3-mini", "prompt": [40], "max_tokens": 60, "ignore_eos": True}
+        with http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+            lines = response.iter_lines()
+            next(lines)
+            gateway.terminate()
+            *_, last, done = filter(None, lines)
+        assert '"length"' in last and done == "data: [DONE]"
+        assert gateway.wait() == 0
+
+        pods["decode"].terminate()
+        assert pods["decode"].wait() == 0
 
 
 @as_root

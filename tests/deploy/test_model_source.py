@@ -29,7 +29,7 @@ def run_in(objects, component, folder, hub, command=None):
     environment = resolve_pod(objects, template, folder)[1]
     mounts = tuple(one["mountPath"] for one in template["spec"]["containers"][0]["volumeMounts"])
     for name, value in environment.items():
-        if value.startswith(mounts) and name != "BATON_CONFIG":
+        if value.startswith(mounts) and not value.startswith(str(folder)):
             owner = "" if value.startswith("/models") else component
             environment[name] = f"{folder / owner}{value}"
     environment |= hub | {"PYTHONPATH": str(REPOSITORY)}

@@ -19,7 +19,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from cluster_api.exits import end_with_parent
 from tests.support.cluster import wait_for
-from tests.support.pods import environment_of, expand, volume_files
+from tests.support.pods import environment_of, expand, volume_files, write_files
 from tests.support.programs import REPOSITORY, program, unavailable
 
 NODE = "10.99.0.1"
@@ -81,6 +81,7 @@ class Pod:
         (self._bundle / "rootfs" / "etc").mkdir(parents=True)
         (self._bundle / "rootfs/etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
         self._start_sandbox()
+        self.update_volumes(objects)
         self.environment = environment_of(objects, self._container, self.name, self.address)
         command = expand([*self._container["command"], *self._container["args"]], self.environment)
         namespaces = {"network": "net", "ipc": "ipc", "pid": "pid_for_children"}
@@ -99,7 +100,7 @@ class Pod:
                 "readonly": self._container["securityContext"]["readOnlyRootFilesystem"],
             },
             "process": self._process(command, _IMAGE_ENVIRONMENT | environment | self.environment),
-            "mounts": [*self._image_mounts(mounts), *self._volume_mounts(objects)],
+            "mounts": [*self._image_mounts(mounts), *self._volume_mounts()],
             "linux": {"namespaces": [*shared, *own]},
         }
         (self._bundle / "config.json").write_text(json.dumps(config))
@@ -122,9 +123,16 @@ class Pod:
         run = [*self._runc, "exec", self._id, *command]
         return subprocess.run(run, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
+    def update_volumes(self, objects):
+        for volume in self._spec.get("volumes", ()):
+            if "emptyDir" not in volume:
+                write_files(self.volume(volume["name"]), volume_files(objects, volume))
+
     def terminate(self):
-        """Its exit status, within its grace period."""
         subprocess.run([*self._runc, "kill", self._id, "TERM"], check=True)
+
+    def wait(self):
+        """Its exit status, within its grace period."""
         return self.process.wait(self._spec["terminationGracePeriodSeconds"])
 
     def assert_running(self):
@@ -190,7 +198,7 @@ class Pod:
         for target, source in (same | {"/etc/hosts": self._node.hosts} | extra).items():
             yield _bind(source, target, is_read_only=True)
 
-    def _volume_mounts(self, objects):
+    def _volume_mounts(self):
         volumes = {one["name"]: one for one in self._spec.get("volumes", ())}
         for mount in self._container.get("volumeMounts", ()):
             volume, target = volumes[mount["name"]], mount["mountPath"]
@@ -199,10 +207,9 @@ class Pod:
                 yield _mount(target, "tmpfs", "mode=1777", f"size={size}")
                 continue
             folder = self.volume(volume["name"])
-            folder.mkdir()
-            folder.chmod(0o777 if "emptyDir" in volume else 0o755)
-            for name, data in volume_files(objects, volume).items():
-                (folder / name).write_bytes(data)
+            if "emptyDir" in volume:
+                folder.mkdir()
+                folder.chmod(0o777)
             yield _bind(folder, target, mount.get("readOnly", False))
 
     def volume(self, name):

@@ -1,7 +1,10 @@
 """Reading the chart's pods as a kubelet would."""
 
 import base64
+import os
 import re
+import time
+from collections import ChainMap
 
 GROUP = {"LWS_WORKER_INDEX": "0", "LWS_LEADER_ADDRESS": "leader"}
 
@@ -43,29 +46,43 @@ def expand(arguments, environment):
 
 
 def volume_files(objects, volume):
-    """By name, the contents of a ConfigMap's, a Secret's or an empty volume."""
+    """By name, the contents of a volume of ConfigMaps or Secrets."""
     if source := volume.get("configMap"):
         return {k: v.encode() for k, v in objects["ConfigMap", source["name"]]["data"].items()}
-    if source := volume.get("secret"):
-        data = objects["Secret", source["secretName"]]["data"]
-        paths = {one["key"]: one["path"] for one in source.get("items", ())} or {k: k for k in data}
-        return {
-            path: base64.b64decode(data[key])
-            for key, path in paths.items()
-            if key in data or not source.get("optional")
-        }
-    assert "emptyDir" in volume
-    return {}
+    if sources := volume.get("projected", {}).get("sources"):
+        return dict(ChainMap(*(volume_files(objects, one) for one in sources)))
+    source = volume["secret"]
+    data = objects["Secret", source.get("secretName") or source["name"]]["data"]
+    paths = {one["key"]: one["path"] for one in source.get("items", ())} or {k: k for k in data}
+    return {
+        path: base64.b64decode(data[key])
+        for key, path in paths.items()
+        if key in data or not source.get("optional")
+    }
+
+
+def write_files(folder, files):
+    """As the kubelet does: each is a link into `..data`, which is swapped in one step."""
+    version = folder / f"..{time.time_ns()}"
+    version.mkdir(parents=True)
+    for name, data in files.items():
+        (version / name).write_bytes(data)
+    (folder / "..new").symlink_to(version.name)
+    (folder / "..new").rename(folder / "..data")
+    for name in files.keys() - set(os.listdir(folder)):
+        (folder / name).symlink_to(f"..data/{name}")
 
 
 def resolve_pod(objects, template, folder, injected=GROUP):
-    """The arguments and environment of its container, with its ConfigMap written to `folder`."""
+    """The arguments and environment of its container, with its settings and keys under `folder`."""
     (container,) = template["spec"]["containers"]
     name = container["name"]
     environment = injected | environment_of(objects, container, f"{name}-pod", "10.99.0.9")
-    (mount,) = (one for one in container["volumeMounts"] if one["name"] == "config")
-    (volume,) = (one for one in template["spec"]["volumes"] if one["name"] == "config")
-    file_name = environment["BATON_CONFIG"].removeprefix(mount["mountPath"] + "/")
-    path = folder / f"{name}.yaml"
-    path.write_bytes(volume_files(objects, volume)[file_name])
-    return expand(container["args"], environment), environment | {"BATON_CONFIG": str(path)}
+    volumes = {one["name"]: one for one in template["spec"]["volumes"]}
+    for mount in container["volumeMounts"]:
+        if mount["name"] in ("config", "keys"):
+            here = folder / f"{name}-{mount['name']}"
+            write_files(here, volume_files(objects, volumes[mount["name"]]))
+            inside = re.compile(f"^{mount['mountPath']}(?=/|$)")
+            environment = {key: inside.sub(str(here), text) for key, text in environment.items()}
+    return expand(container["args"], environment), environment

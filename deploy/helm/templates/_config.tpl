@@ -17,8 +17,9 @@ a change to the router's settings does not load the model again.
   {{- end }}
 {{- end }}
 {{- if has $component (list "prefill" "decode") }}
-  {{- $drain := (include "baton.values" . | fromYaml).drainSeconds }}
-  {{- $config = merge (dict "health" (dict "drain_seconds" $drain)) $config }}
+  {{- $pool := include "baton.values" . | fromYaml }}
+  {{- $tier := dict "memory_bytes" (print (include "baton.hostCacheMiB" $pool) "MiB") }}
+  {{- $config = merge (dict "health" (dict "drain_seconds" $pool.drainSeconds) "host_cache" $tier) $config }}
 {{- else if eq $component "master" }}
   {{- /* It moves no state, so it has no adapter. */}}
   {{- $config = omit $config "transfer" }}
@@ -41,6 +42,9 @@ gateway:
   routers: [{{ printf "%s:8001" $router | quote }}]
   vllm_args: {{ toJson .Values.gateway.vllmArgs }}
   drain_seconds: {{ .Values.gateway.drainSeconds }}
+  {{- if .Values.gateway.traceClaim }}
+  trace_path: /traces
+  {{- end }}
 router:
   metrics_port: 9100
 worker:

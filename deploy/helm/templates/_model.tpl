@@ -21,14 +21,17 @@
 {{- add $download .Values.model.loadSeconds 600 }}
 {{- end }}
 
+{{/* Takes (list $ isReadOnly). The kubelet leaves the owners of a read-only claim's files alone. */}}
 {{- define "baton.modelVolume" -}}
-{{- with .Values.model }}
+{{- $ := first . }}
+{{- $isReadOnly := last . }}
+{{- with $.Values.model }}
 {{- if .existingClaim -}}
-persistentVolumeClaim: {claimName: {{ quote .existingClaim }}}
+persistentVolumeClaim: {claimName: {{ quote .existingClaim }}, readOnly: {{ $isReadOnly }}}
 {{- else if .hostPath -}}
 hostPath: {path: {{ quote .hostPath }}, type: Directory}
 {{- else if .size -}}
-persistentVolumeClaim: {claimName: {{ include "baton.name" (list $ "models") }}}
+persistentVolumeClaim: {claimName: {{ include "baton.name" (list $ "models") }}, readOnly: {{ $isReadOnly }}}
 {{- else -}}
 emptyDir: {}
 {{- end }}

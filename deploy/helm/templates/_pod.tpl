@@ -2,9 +2,11 @@
 The pod template of every component. It takes a dictionary:
   root, component
   args, env, probes       for the container
-  keys                    the Secret's keys that it may read
+  keys                    the Secret's keys that it reads at its start
+  watchesKeys             whether it has the clients' keys as files, which the kubelet keeps current
+  tracePath               where it records traffic
   graceSeconds
-  resources               beside those in the values
+  resources               in place of those in the values
   tolerations             unless the values have some
   movesState              whether it runs Mooncake's transport
   initContainer           a name and a command
@@ -19,7 +21,7 @@ The pod template of every component. It takes a dictionary:
 {{- $readsModel := or $isWorker (and (eq .component "gateway") (include "baton.gatewayMountsModels" $)) }}
 {{- $kernelVolume := and $isWorker (include "baton.kernelVolume" $) }}
 {{- $network := and .movesState $.Values.network | default dict }}
-{{- $resources := mergeOverwrite (.resources | default dict) ($own.resources | default dict) }}
+{{- $resources := .resources | default $own.resources | default dict }}
 {{- if $usesRdma }}
   {{- $resources = merge $resources (dict "limits" (dict $.Values.rdma.resource $.Values.rdma.count)) }}
 {{- end }}
@@ -28,7 +30,8 @@ metadata:
   labels:
     {{- include "baton.selector" $self | nindent 4 }}
   annotations:
-    checksum/config: {{ include "baton.config" $self | sha256sum | quote }}
+    {{- /* Routers take new admission settings from the mounted file, with no restart. */}}
+    checksum/config: {{ omit (include "baton.config" $self | fromYaml) "admission" | toYaml | sha256sum | quote }}
     {{- $annotations := deepCopy ($own.podAnnotations | default dict) }}
     {{- with $network.attachments }}
       {{- $annotations = merge $annotations (dict "k8s.v1.cni.cncf.io/networks" (join "," .)) }}
@@ -57,6 +60,10 @@ spec:
     runAsNonRoot: true
     runAsUser: 10001
     runAsGroup: 10001
+    {{- end }}
+    {{- if $own.traceClaim }}
+    fsGroup: 10001
+    fsGroupChangePolicy: OnRootMismatch
     {{- end }}
   {{- include "baton.pullSecrets" $ | nindent 2 }}
   {{- with pick (merge $own (pick . "tolerations")) "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
@@ -103,7 +110,27 @@ spec:
     {{- end }}
     {{- if $readsModel }}
     - name: models
-      {{- include "baton.modelVolume" $ | nindent 6 }}
+      {{- include "baton.modelVolume" (list $ (not $isWorker)) | nindent 6 }}
+    {{- end }}
+    {{- if .watchesKeys }}
+    - name: keys
+      projected:
+        sources:
+          - secret:
+              name: {{ include "baton.secretName" $ | quote }}
+              items: [{key: api-key, path: api-key}, {key: admin-key, path: admin-key}]
+          - secret:
+              name: {{ include "baton.secretName" $ | quote }}
+              items: [{key: tenants, path: tenants}]
+              optional: true
+    {{- end }}
+    {{- if .tracePath }}
+    - name: traces
+      {{- with $own.traceClaim }}
+      persistentVolumeClaim: {claimName: {{ quote . }}}
+      {{- else }}
+      emptyDir: {}
+      {{- end }}
     {{- end }}
     {{- with $kernelVolume }}
     - name: kernels
@@ -124,6 +151,9 @@ spec:
 {{- if and (include "baton.isHubModel" $) .readsModel (not .isWorker) }}
   {{- $_ := set $env "BATON_MODEL_CACHE" "/models/huggingface/hub" }}
 {{- end }}
+{{- if .pod.watchesKeys }}
+  {{- $_ := set $env "BATON_SECURITY__KEYS_PATH" "/etc/baton-keys" }}
+{{- end }}
 {{- if $.Values.model.offline }}
   {{- $_ := set $env "HF_HUB_OFFLINE" "1" }}
 {{- end }}
@@ -138,8 +168,6 @@ spec:
 {{- if not .isWorker }}
   {{- /* The image asks NVIDIA's runtime for every GPU of the node. */}}
   {{- $_ := set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
-{{- else if and .usesRdma (not (dig "peerMemory" true $.Values.rdma)) }}
-  {{- $_ := set $env "WITH_NVIDIA_PEERMEM" "0" }}
 {{- end }}
 {{- include "baton.image" $ }}
 securityContext:
@@ -162,7 +190,7 @@ env:
       secretKeyRef:
         name: {{ include "baton.secretName" $ | quote }}
         key: {{ $key }}
-        optional: {{ has $key (list "tenants" "hf-token") }}
+        optional: {{ eq $key "hf-token" }}
   {{- end }}
   {{- range $name, $value := mergeOverwrite $env (.own.env | default dict) }}
   - {name: {{ quote $name }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}
@@ -175,6 +203,12 @@ volumeMounts:
   {{- end }}
   {{- if .readsModel }}
   - {name: models, mountPath: /models, readOnly: {{ not .isWorker }}}
+  {{- end }}
+  {{- if .pod.watchesKeys }}
+  - {name: keys, mountPath: /etc/baton-keys, readOnly: true}
+  {{- end }}
+  {{- with .pod.tracePath }}
+  - {name: traces, mountPath: {{ quote . }}}
   {{- end }}
   {{- if .keepsKernels }}
   - {name: kernels, mountPath: /kernels}

@@ -40,12 +40,17 @@
     {{- fail "network.host needs network.nodeCidrs, or the master's NetworkPolicy would shut the workers out" }}
   {{- end }}
 {{- end }}
+{{- with dig "gateway" "trace_path" "" .Values.config }}
+  {{- if or (not (isAbs .)) (has (clean .) (list "/" "/tmp" "/models")) }}
+    {{- fail "config.gateway.trace_path must be a folder of its own, such as /traces: the chart mounts a volume there" }}
+  {{- end }}
+{{- end }}
 {{- range list "api_key" "admin_key" "cluster_secret" "tenants" }}
   {{- if dig "security" . nil $.Values.config }}
     {{- fail (printf "config.security.%s would be stored in a ConfigMap: use secrets.existingSecret" .) }}
   {{- end }}
 {{- end }}
-{{- range list "model_revision" "vllm_args" "host" "advertise_host" "port" "prefill" "decode" "gateway.vllm_args" "router.port" "router.metrics_port" "worker.port" "worker.metrics_port" "pool.port" }}
+{{- range list "model_revision" "vllm_args" "host" "advertise_host" "port" "prefill" "decode" "gateway.vllm_args" "router.port" "router.metrics_port" "worker.port" "worker.metrics_port" "pool.port" "security.keys_path" "host_cache.memory_bytes" "host_cache.prefill_bytes" "host_cache.decode_bytes" }}
   {{- $path := splitList "." . }}
   {{- $section := eq (len $path) 1 | ternary $.Values.config (get $.Values.config (first $path) | default dict) }}
   {{- if hasKey $section (last $path) }}

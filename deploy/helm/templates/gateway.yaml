@@ -5,7 +5,9 @@ args: [gateway]
 replicas: {{ .Values.gateway.replicas }}
 strategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
 progressDeadlineSeconds: {{ include "baton.progressDeadline" $ }}
-keys: [api-key, admin-key, cluster-secret, tenants, hf-token]
+keys: [cluster-secret, hf-token]
+watchesKeys: true
+tracePath: {{ (include "baton.config" (list $ "gateway") | fromYaml).gateway.trace_path | toJson }}
 graceSeconds: {{ add .Values.gateway.drainSeconds 15 }}
 probes:
   startupProbe:

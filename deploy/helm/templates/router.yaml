@@ -3,7 +3,8 @@ component: router
 args: [router]
 replicas: {{ .Values.router.replicas }}
 strategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
-keys: [api-key, admin-key, cluster-secret, tenants]
+keys: [cluster-secret]
+watchesKeys: true
 probes:
   # Ready even with no worker, so that /v1/cluster and /dashboard can show why.
   readinessProbe:

@@ -31,8 +31,8 @@ movesState: true
 {{- end }}
 tolerations: {{ uniq $tolerations | toJson }}
 {{- end }}
-resources:
-  requests: {cpu: 100m, memory: {{ add (mul .Values.store.sizeGiB 1024) 512 }}Mi}
+{{- $requests := dict "cpu" "100m" "memory" (printf "%dMi" (add (mul .Values.store.sizeGiB 1024) 512)) }}
+resources: {{ mergeOverwrite (dict "requests" $requests) (deepCopy (.Values.store.resources | default dict)) | toJson }}
 {{- end }}
 
 {{- if .Values.store.replicas }}

@@ -18,11 +18,8 @@ progressDeadlineSeconds: {{ include "baton.progressDeadline" $ }}
 keys: [cluster-secret, hf-token]
 movesState: true
 graceSeconds: {{ add $pool.drainSeconds 15 }}
-{{- with $pool.gpuResource }}
 resources:
-  limits:
-    {{ quote . }}: {{ div (mul $pool.tensorParallel $pool.dataParallel) $pool.nodes }}
-{{- end }}
+  {{- include "baton.workerResources" $pool | nindent 2 }}
 {{- if include "baton.downloadsModel" $ }}
 # No probe's clock runs during the download. Pods that share the volume share the work.
 initContainer:
