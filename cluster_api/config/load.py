@@ -125,13 +125,18 @@ def _read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _is_json(text: str) -> bool:
+    """YAML would read it too, unless it is indented with tabs."""
+    return bool(re.match(r'\s*\{\s*"', text))
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     """YAML, JSON or TOML, not yet checked. Raises UserError."""
     text = _read_text(path)
     try:
         if path.suffix.lower() == ".toml":
             values = tomllib.loads(text)
-        elif path.suffix.lower() == ".json":
+        elif path.suffix.lower() == ".json" or (path.name == "tenants" and _is_json(text)):
             values = json.loads(text, object_pairs_hook=_without_repeats)
         else:
             values = yaml.load(text, _StrictLoader)
