@@ -258,8 +258,8 @@ def test_compiled_kernels_outlive_their_pod(changes):
     ],
 )
 def test_a_pod_asks_for_the_host_tiers_of_its_ranks(given, expected, tmp_path):
-    own = "--set=workers.resources=null,prefill.hostCacheGiB=0"
-    objects = rendered("k3", own, f"--set-json=decode.resources={json.dumps(given)}")
+    own = "--set=decode.dataParallel=16,decode.nodes=2,decode.hostCacheGiB=64"
+    objects = render(None, own, f"--set-json=decode.resources={json.dumps(given)}")
     for role, tier_bytes, wanted in (("decode", 64 << 30, expected), ("prefill", 0, {})):
         resources = specs_of(objects)[role]["containers"][0]["resources"]
         assert {kind: one["memory"] for kind, one in resources.items() if "memory" in one} == wanted

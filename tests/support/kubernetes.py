@@ -21,7 +21,8 @@ def helm(*arguments):
 
 def render(recipe, *arguments):
     """The objects of the release `k3`, by kind and name."""
-    result = helm("template", "k3", CHART, "-n", "serving", "-f", RECIPES[recipe], *arguments)
+    values = ("-f", RECIPES[recipe]) if recipe else ()
+    result = helm("template", "k3", CHART, "-n", "serving", *values, *arguments)
     assert result.returncode == 0, result.stderr
     return _by_name(result.stdout)
 
