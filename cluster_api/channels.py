@@ -1,6 +1,7 @@
 """gRPC servers and channels, with the options that every link shares."""
 
 import ssl
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -79,10 +80,16 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def open_server(config: Config, port: int, access: Access | None = None) -> grpc.aio.Server:
+def open_server(
+    config: Config,
+    port: int,
+    access: Access | None = None,
+    options: Mapping[str, int] | None = None,
+) -> grpc.aio.Server:
     """A server bound to the configured host, not yet started. It checks keys before any handler."""
     guard = Guard(access or Access(config.security))
-    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=[guard])
+    merged = {**dict(_SERVER_OPTIONS), **(options or {})}
+    server = grpc.aio.server(options=[*merged.items()], interceptors=[guard])
     address, tls = join_address(config.host, port), config.security.tls
     try:
         if tls.cert_file and tls.key_file:

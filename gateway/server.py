@@ -16,6 +16,7 @@ from cluster_api.reload import ConfigReloader
 from gateway.app import build_app
 from gateway.auth import reload_keys
 from gateway.frontend import ApiPath, Frontend
+from gateway.grpc_text import serving_text
 from gateway.observe import ObserveMiddleware
 from gateway.streams import TokenStreams
 
@@ -37,8 +38,9 @@ async def serve(
     app = build_app(config, await build_frontend(streams), streams.relay)
     reloader.subscribe(partial(reload_keys, app))
     reloading = asyncio.create_task(reloader.follow())
+    observed = ObserveMiddleware(app, routes={path.value for path in ApiPath})
     settings = uvicorn.Config(
-        ObserveMiddleware(app, routes={path.value for path in ApiPath}),
+        observed,
         log_config=None,
         access_log=False,
         log_level="warning",
@@ -52,8 +54,9 @@ async def serve(
     gc.freeze()  # or each full collection would walk all of vLLM
     gc.set_threshold(20_000)  # a long conversation is thousands of objects, and none is a cycle
     listener = _listen(config)
-    on_ready()
-    await _HttpServer(settings).serve([listener])
+    async with serving_text(config, observed):
+        on_ready()
+        await _HttpServer(settings).serve([listener])
     reloading.cancel()
 
 

@@ -14,7 +14,7 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as transfer.lanes=4."),
 ]
-Model = Annotated[str | None, typer.Option(help="k3-mini, k3-slice, a folder or a hub name.")]
+Model = Annotated[str | None, typer.Option(help="A seeded checkpoint, a folder or a hub name.")]
 Host = Annotated[str | None, typer.Option(help="The address to listen on.")]
 Port = Annotated[int | None, typer.Option(help="The port to listen on.")]
 VllmFlags = Annotated[

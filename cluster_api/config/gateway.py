@@ -3,7 +3,7 @@ from typing import Annotated
 
 from pydantic import ByteSize, Field
 
-from cluster_api.config.section import Address, Bytes, Flags, Seconds, Section
+from cluster_api.config.section import Address, Bytes, Flags, Port, Seconds, Section
 
 Count = Annotated[int, Field(ge=1)]
 
@@ -32,6 +32,8 @@ class GatewayConfig(Section):
     """The routers' gRPC addresses. By default, the one on this host."""
     vllm_args: Flags = Field(default_factory=list)
     """Flags for vLLM's frontend, as `vllm serve` takes them."""
+    grpc_port: Port | None = None
+    """If set, the gateway also serves text over gRPC, on this port."""
     processes: Annotated[int, Field(ge=1, le=256)] = 1
     """How many processes share the port. Each uses one core at most."""
     token_cache_bytes: Annotated[int, Field(ge=0)] = 256 << 20

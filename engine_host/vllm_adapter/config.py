@@ -23,7 +23,7 @@ def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]
     defaults = profile.cpu_flags if current_platform.is_cpu() else profile.gpu_flags
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
     parsed, unknown = parser.parse_known_args([*_REQUIRED_FLAGS, *defaults, *flags])
-    if unknown:
+    if unknown := unknown and _without_frontend_flags(unknown):
         raise UserError(f"vLLM's engine does not take {' '.join(unknown)}")
     args = EngineArgs.from_cli_args(parsed)
     if args.kv_transfer_config or args.scheduler_cls or not args.enable_prefix_caching:
@@ -48,3 +48,12 @@ def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]
     refuse_inexact_parallelism(vllm_config)
     join_placement_group(config.ray, vllm_config)
     return vllm_config
+
+
+def _without_frontend_flags(flags: list[str]) -> list[str]:
+    """`baton up` gives one list of flags to the engines and the gateway."""
+    from vllm.entrypoints.common.cli_args import FrontendArgs
+
+    parser = FrontendArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
+    addresses = [flag for flag in flags if flag.partition("=")[0] in ("--host", "--port")]
+    return [*addresses, *parser.parse_known_args(flags)[1]]

@@ -5,6 +5,7 @@ import anthropic
 import openai
 import pytest
 
+from tests.support.cluster import HOST, free_port
 from tests.support.groups import for_group
 from tests.support.scripted_router import ScriptedRouter, gateway_over, says
 
@@ -44,9 +45,11 @@ def pytest_collection_modifyitems(items):
 
 @contextmanager
 def open_scripted(folder):
-    (folder / "config.json").write_text(json.dumps(SETTINGS))
+    gateway = SETTINGS["gateway"] | {"grpc_port": free_port()}
+    (folder / "config.json").write_text(json.dumps(SETTINGS | {"gateway": gateway}))
     arguments, headers = [f"--config={folder / 'config.json'}"], {"authorization": "Bearer key"}
     with ScriptedRouter() as router, gateway_over(router, folder, *arguments, headers=headers) as c:
+        c.text_address = f"{HOST}:{gateway['grpc_port']}"
         yield router, c
 
 
