@@ -16,7 +16,7 @@ from cluster_api.proto.router_pb2 import CancelRequest
 
 # The gateway checks a text call's key itself, as it does an HTTP request's.
 _OPEN = ("/grpc.health.", "/grpc.reflection.", "/baton.v1.Text/")
-_FOR_COMPONENTS = ("/baton.v1.Worker/", "/baton.v1.Router/Relay")
+_FOR_COMPONENTS = ("/baton.v1.Worker/", "/baton.v1.Router/Relay", "/baton.v1.Router/Greet")
 _GENERATE, _CANCEL = "/baton.v1.Router/Generate", "/baton.v1.Router/Cancel"
 _FOR_TENANTS = (_GENERATE, _CANCEL, "/baton.v1.Router/GetCluster")
 

@@ -128,6 +128,10 @@ class EngineHost:
             case "keep":
                 if not self._snapshots.keep(command.keep.key, command.keep.num_tokens):
                     session.report.not_kept.append(command.keep.key)
+            case "roll_call":
+                for each in self._sessions:
+                    if each is not session:
+                        each.report.roll_calls.append(command.roll_call)
             case "resync":
                 session.needs_hello = True
             case "purge":

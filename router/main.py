@@ -20,6 +20,7 @@ from cluster_api.telemetry import serve_metrics
 from cluster_api.usage import start_counting
 from router.autoscale.scaler import Autoscaler
 from router.observe.monitor import Monitor
+from router.observe.roster import Roster
 from router.scheduling.dispatcher import Dispatcher
 from router.service import RouterService
 from router.workers.connections import WorkerConnections
@@ -58,8 +59,9 @@ async def run_router(reloader: ConfigReloader) -> None:
     reloader.subscribe(reload)
     server, checks = open_server(config, config.router_port, access), health.aio.HealthServicer()
     metrics_url = serve_metrics(config, config.router.metrics_port, access)
+    roster = Roster(config, fleet, metrics_url, lambda: monitor.num_running)
     add_RouterServicer_to_server(
-        RouterService(config, fleet, dispatcher, connections, monitor, autoscaler, metrics_url),
+        RouterService(config, fleet, dispatcher, connections, monitor, autoscaler, roster),
         server,
     )
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -69,6 +71,7 @@ async def run_router(reloader: ConfigReloader) -> None:
     await discovery.enter_async_context(discover(config, connections.set_addresses))
     await connections.settle()
     await server.start()
+    roll_calls = asyncio.create_task(roster.keep_current())
     logger.info("serving on port %d", config.router_port)
 
     statuses, was_ready = health_pb2.HealthCheckResponse, None
@@ -85,6 +88,7 @@ async def run_router(reloader: ConfigReloader) -> None:
             await checks.set(SERVICE_NAME, statuses.SERVING if is_ready else statuses.NOT_SERVING)
         was_ready = is_ready
         await asyncio.sleep(_HEALTH_SECONDS)
+    roll_calls.cancel()
     # The server first: its requests would take closed connections for the loss of workers.
     await server.stop(grace=_STOP_SECONDS)
     await discovery.aclose()

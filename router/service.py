@@ -15,10 +15,12 @@ from cluster_api.outbox import Outbox
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto import router_pb2
 from cluster_api.proto.activity_pb2 import Activity, GetActivityRequest
+from cluster_api.proto.roster_pb2 import ComponentStatus
 from cluster_api.tokens import Token, as_output, pack_outputs
 from router.admin import AdminCalls
 from router.autoscale.scaler import Autoscaler
 from router.observe.monitor import Monitor
+from router.observe.roster import Roster
 from router.request.lifecycle import RequestLifecycle
 from router.request_checks import check_request
 from router.scheduling.dispatcher import Dispatcher
@@ -55,14 +57,10 @@ class RouterService(AdminCalls):
         connections: WorkerConnections,
         monitor: Monitor,
         autoscaler: Autoscaler,
-        metrics_url: str,
+        roster: Roster,
     ) -> None:
         super().__init__(fleet)
-        self._connections, self._autoscaler, self._metrics_url = (
-            connections,
-            autoscaler,
-            metrics_url,
-        )
+        self._connections, self._autoscaler, self._roster = connections, autoscaler, roster
         self._config, self._dispatcher, self._monitor = config, dispatcher, monitor
         self._public: Lifecycles = {}
         self._gate = ModelGate(fleet)
@@ -106,7 +104,15 @@ class RouterService(AdminCalls):
             for address in sorted(silent)
         ]
         urls = [worker.hello.metrics_url for worker in self._fleet.connected()]
-        return router_pb2.Cluster(workers=workers, metrics_urls=[self._metrics_url, *urls])
+        return router_pb2.Cluster(
+            workers=workers,
+            metrics_urls=[self._roster.metrics_url, *urls],
+            components=self._roster.components(),
+        )
+
+    async def Greet(self, request: ComponentStatus, context: Any) -> ComponentStatus:
+        self._roster.greet(request)
+        return self._roster.own
 
     async def GetActivity(self, request: GetActivityRequest, context: Any) -> Activity:
         return self._monitor.activity(self._autoscaler.sizes)

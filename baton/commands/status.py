@@ -13,7 +13,7 @@ from rich.text import Text
 
 from baton.client import GatewayClient
 from baton.commands import options
-from baton.commands.status_view import activity_view, workers_table
+from baton.commands.status_view import activity_view, cluster_view
 from cluster_api.errors import UserError
 from cluster_api.logs import printable
 
@@ -35,7 +35,7 @@ def status(
         float, typer.Option(min=0.1, max=3600, help="Seconds between updates of --watch.")
     ] = 1.0,
 ) -> None:
-    """Show a running cluster's workers. Fails unless one can decode."""
+    """Show a running cluster's workers, gateways, routers and stores. Fails if it cannot decode."""
     client = GatewayClient(url, api_key, timeout_seconds=10)
     cluster = client.cluster()
     if watch:
@@ -45,20 +45,21 @@ def status(
     if as_json:
         print(json.dumps(cluster))
     else:
-        Console().print(workers_table(cluster["workers"]))
+        console = Console()
+        console.print(cluster_view(cluster, console.width))
     if not any(w["role"] == "decode" and w["state"] == "ready" for w in cluster["workers"]):
         raise typer.Exit(1)
 
 
 def _follow(client: GatewayClient, seconds: float) -> Iterator[dict[str, Any]]:
-    """Outlasts a restart of the cluster. A tenant's key still gets the workers."""
+    """Outlasts a restart of the cluster. A tenant's key still gets the cluster's parts."""
     while True:
         try:
             frame = client.activity()
         except UserError as error:
             frame = {"error": str(error)}
             with suppress(UserError):
-                frame["workers"] = client.cluster()["workers"]
+                frame |= client.cluster()
         yield frame
         time.sleep(seconds)
 
@@ -71,14 +72,14 @@ def _show(frames: Iterator[dict[str, Any]], as_json: bool) -> None:
     elif console.is_terminal:
         with Live(console=console, screen=True, auto_refresh=False) as live:
             for frame in frames:
-                live.update(_render(frame, console.height), refresh=True)
+                live.update(_render(frame, console.width, console.height), refresh=True)
     else:
         for frame in frames:
-            console.print(_render(frame, _NUM_PIPED_REQUESTS), "")
+            console.print(_render(frame, console.width, _NUM_PIPED_REQUESTS), "")
 
 
-def _render(frame: dict[str, Any], num_requests: int) -> RenderableType:
+def _render(frame: dict[str, Any], width: int, num_requests: int) -> RenderableType:
     if "error" in frame:
         problem = Text(printable(frame["error"]), "red")
-        return Group(problem, workers_table(frame["workers"])) if "workers" in frame else problem
-    return activity_view({**frame, "requests": frame["requests"][:num_requests]})
+        return Group(problem, cluster_view(frame, width)) if "workers" in frame else problem
+    return activity_view({**frame, "requests": frame["requests"][:num_requests]}, width)

@@ -1,6 +1,7 @@
-"""A cluster's workers and activity, for a terminal."""
+"""A cluster's parts and activity, for a terminal."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -14,41 +15,119 @@ Json = dict[str, Any]
 
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARK_WIDTH = 30
-_COLOURS = {"prefill": "yellow", "decode": "blue", "ready": "green", "unhealthy": "red"}
+_TRAFFIC_WIDTH = 48
+_PADDING = 2
+# A column may be cut to this width before another is left out.
+_LONG_WIDTH = 24
+_DIGEST = re.compile(r"\b([0-9a-f]{8})[0-9a-f]{8,}\b")
+_WORKER_SIZES = {"used": "used", "parked": "parked", "host": "host_used", "leased": "leased"}
+_COLOURS = {"prefill": "yellow", "decode": "blue", "ready": "green"}
+_COLOURS |= {"unhealthy": "red", "unreachable": "red"}
 _GOOD_OUTCOMES = ("", "stop", "length", "repetition")
 
 
-def workers_table(workers: list[Json]) -> Table:
-    table = Table("worker", "role", "state", "running", "used", "parked", "leased", box=None)
-    table.columns[0].no_wrap = True
-    for worker in workers:
-        sizes = [decimal(worker[f"{use}_bytes"]) for use in ("used", "parked", "leased")]
-        state = " ".join(filter(None, [worker["state"], worker["detail"]]))
-        table.add_row(
-            _text(worker["id"]),
-            _text(worker["role"], _COLOURS.get(worker["role"], "")),
-            _text(state, _COLOURS.get(worker["state"], "yellow")),
-            str(worker["running"]),
-            *sizes,
-        )
-    return table
+def cluster_view(cluster: Json, width: int) -> RenderableType:
+    """From `/v1/cluster`, or `/v1/activity`. Each part takes one line, and each problem a few."""
+    parts = [one for kind in ("gateways", "routers", "stores") for one in cluster.get(kind, ())]
+    tables = ("", _components_table(parts, width)) if parts else ()
+    return Group(_workers_table(cluster["workers"], width), *_problems(cluster["workers"]), *tables)
 
 
-def activity_view(activity: Json) -> RenderableType:
+def activity_view(activity: Json, width: int) -> RenderableType:
     """From `/v1/activity`. The requests come last, where a short terminal cuts them off."""
     pools = "   ".join(
         f"{pool['role']}: {pool['ready']} ready, {pool['wanted']} wanted"
         for pool in activity["pools"]
     )
+    num_intervals = max(1, min(_SPARK_WIDTH, width - _TRAFFIC_WIDTH))
     return Group(
         _text(f" {activity['model']}   {pools}", "bold"),
         "",
-        workers_table(activity["workers"]),
+        cluster_view(activity, width),
         "",
-        _traffic_table(activity["last_minute"], activity["intervals"][-_SPARK_WIDTH:]),
+        _traffic_table(activity["last_minute"], activity["intervals"][-num_intervals:]),
         "",
-        _requests_table(activity["requests"]),
+        _requests_table(activity["requests"], width),
     )
+
+
+def _fit(rows: list[dict[str, Text]], width: int, spare: Sequence[str]) -> Table:
+    """One line a row. Columns in `spare` are left out, in that order, until the rest fit.
+
+    Only the widest column is ever cut short.
+    """
+    sizes = {
+        name: max(len(name), *(row[name].cell_len for row in rows)) + _PADDING for name in rows[0]
+    }
+    for name in spare:
+        if sum(min(size, _LONG_WIDTH) for size in sizes.values()) > width:
+            sizes.pop(name, None)
+    table, widest = Table(box=None), max(sizes, key=lambda name: sizes[name])
+    sizes[widest] = max(_PADDING + 4, sizes[widest] + min(0, width - sum(sizes.values())))
+    for name, size in sizes.items():
+        table.add_column(name, no_wrap=True, width=size - _PADDING)
+    for row in rows:
+        table.add_row(*(row[name] for name in sizes))
+    return table
+
+
+def _workers_table(workers: list[Json], width: int) -> RenderableType:
+    if not workers:
+        return Text(" No workers.", "yellow")
+    versions = {worker["traits"].get("weights") for worker in workers} - {None}
+    rows = [
+        {
+            "worker": _text(worker["id"]),
+            "role": _text(worker["role"], _COLOURS.get(worker["role"], "")),
+            "state": _state(worker),
+            **({"weights": _weights(worker)} if len(versions) > 1 else {}),
+            "running": Text(str(worker["running"])),
+            **{
+                use: Text(decimal(worker.get(f"{field}_bytes", 0)))
+                for use, field in _WORKER_SIZES.items()
+            },
+        }
+        for worker in workers
+    ]
+    return _fit(rows, width, ["leased", "host", "parked", "used", "role", "running"])
+
+
+def _problems(workers: list[Json]) -> Iterator[Text]:
+    """Below the table, where they have the whole width. Workers that share one share a line."""
+    by_detail: dict[str, list[str]] = {}
+    for worker in workers:
+        if worker["detail"]:
+            by_detail.setdefault(_DIGEST.sub(r"\1", worker["detail"]), []).append(worker["id"])
+    for detail, (first, *others) in by_detail.items():
+        yield _text(f" {first}{f' and {len(others)} more' if others else ''}: {detail}", "yellow")
+
+
+def _components_table(parts: list[Json], width: int) -> Table:
+    rows = [
+        {
+            "part": _text(part["role"]),
+            "address": _text(part["address"]),
+            "state": _state(part),
+            "load": Text(_load(part) if part["state"] == "ready" else ""),
+        }
+        for part in parts
+    ]
+    return _fit(rows, width, ["load"])
+
+
+def _load(part: Json) -> str:
+    if part["role"] in ("gateway", "router"):
+        return f"{part['running']} running" if part["role"] == "router" else ""
+    on_ssd = f", {decimal(part['ssd_used_bytes'])} on SSD" if part["ssd_used_bytes"] else ""
+    return f"{decimal(part['used_bytes'])} of {decimal(part['capacity_bytes'])}{on_ssd}"
+
+
+def _state(part: Json) -> Text:
+    return _text(part["state"], _COLOURS.get(part["state"], "yellow"))
+
+
+def _weights(worker: Json) -> Text:
+    return _text(_DIGEST.sub(r"\1", worker["traits"].get("weights", "")))
 
 
 def _traffic_table(minute: Json, intervals: list[Json]) -> Table:
@@ -68,31 +147,40 @@ def _traffic_table(minute: Json, intervals: list[Json]) -> Table:
     return table
 
 
-def _requests_table(requests: list[Json]) -> Table:
-    table = Table(box=None, expand=True)
-    for title in ("request", "tenant"):
-        table.add_column(title, no_wrap=True, max_width=10)
-    for title in ("prompt", "reused", "answer", "first"):
-        table.add_column(title, no_wrap=True, justify="right")
-    table.add_column("placement", no_wrap=True, ratio=1)
-    for request in requests:
-        story, is_good = "waiting for a place", request["outcome"] in _GOOD_OUTCOMES
-        if not is_good:
-            story = f"{request['outcome']} {request['error']}"
-        elif request["placements"]:
-            last = request["placements"][-1]
-            path = dict.fromkeys([last["prefill_worker"], last["decode_worker"]])
-            story = (
-                f"{' > '.join(name.rpartition('-')[0] or name for name in path)}: {last['reason']}"
-            )
-        table.add_row(
-            _text(request["request_id"].split("cmpl-", 1)[-1], "dim"),
-            _text(request["tenant"]),
-            *(f"{request[f'{name}_tokens']:,}" for name in ("prompt", "cached", "output")),
-            _seconds(request.get("first_token_seconds")),
-            _text(story, "" if is_good else "red"),
-        )
-    return table
+def _requests_table(requests: list[Json], width: int) -> RenderableType:
+    if not requests:
+        return Text(" No requests yet.", "dim")
+    rows = [
+        {
+            "request": _text(request["request_id"].split("cmpl-", 1)[-1][:8], "dim"),
+            "tenant": _text(request["tenant"][:10]),
+            **{
+                title: Text(f"{request[f'{name}_tokens']:,}")
+                for title, name in (
+                    ("prompt", "prompt"),
+                    ("reused", "cached"),
+                    ("answer", "output"),
+                )
+            },
+            "miss": _text(request["miss_reason"]),
+            "first": Text(_seconds(request.get("first_token_seconds"))),
+            "placement": _story(request),
+        }
+        for request in requests
+    ]
+    return _fit(rows, width, ["answer", "tenant", "placement", "request"])
+
+
+def _story(request: Json) -> Text:
+    if request["outcome"] not in _GOOD_OUTCOMES:
+        return _text(f"{request['outcome']} {request['error']}", "red")
+    if not request["placements"]:
+        return Text("waiting for a place")
+    last = request["placements"][-1]
+    path = dict.fromkeys([last["prefill_worker"], last["decode_worker"]])
+    return _text(
+        f"{' > '.join(name.rpartition('-')[0] or name for name in path)}: {last['reason']}"
+    )
 
 
 def _text(given: str, style: str = "") -> Text:

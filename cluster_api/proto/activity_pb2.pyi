@@ -189,8 +189,8 @@ class Interval(_message.Message):
     seconds: _builtins.float
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """By name: arrived, refused, failed, moves, output_tokens, moved_bytes, and the prompt tokens
-        that were local, peer, pool or computed.
+        """By name: arrived, ended, refused, failed, moves, output_tokens, moved_bytes, and the prompt
+        tokens that were local, peer, pool or computed.
         """
 
     @_builtins.property

@@ -4,6 +4,7 @@ isort:skip_file
 Baton's public gRPC service: tokens in, tokens out."""
 
 from cluster_api.proto import generation_pb2 as _generation_pb2
+from cluster_api.proto import roster_pb2 as _roster_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -231,19 +232,27 @@ class Cluster(_message.Message):
 
     WORKERS_FIELD_NUMBER: _builtins.int
     METRICS_URLS_FIELD_NUMBER: _builtins.int
+    COMPONENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     @_builtins.property
-    def metrics_urls(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def metrics_urls(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """This router's, and then the workers'."""
+
+    @_builtins.property
+    def components(self) -> _containers.RepeatedCompositeFieldContainer[_roster_pb2.ComponentStatus]:
+        """Routers, gateways and stores."""
+
     def __init__(
         self,
         *,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         metrics_urls: _abc.Iterable[_builtins.str] | None = ...,
+        components: _abc.Iterable[_roster_pb2.ComponentStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["metrics_urls", b"metrics_urls", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "metrics_urls", b"metrics_urls", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -309,6 +318,8 @@ class WorkerStatus(_message.Message):
     QUARANTINED_BYTES_FIELD_NUMBER: _builtins.int
     TRAITS_FIELD_NUMBER: _builtins.int
     COSTS_FIELD_NUMBER: _builtins.int
+    HOST_CAPACITY_BYTES_FIELD_NUMBER: _builtins.int
+    HOST_USED_BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     state: _builtins.str
@@ -325,6 +336,9 @@ class WorkerStatus(_message.Message):
     used_bytes: _builtins.int
     parked_bytes: _builtins.int
     quarantined_bytes: _builtins.int
+    host_capacity_bytes: _builtins.int
+    """One rank's share of the host tier."""
+    host_used_bytes: _builtins.int
     @_builtins.property
     def traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -350,10 +364,12 @@ class WorkerStatus(_message.Message):
         quarantined_bytes: _builtins.int = ...,
         traits: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         costs: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        host_capacity_bytes: _builtins.int = ...,
+        host_used_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "capacity_bytes", b"capacity_bytes", "costs", b"costs", "detail", b"detail", "id", b"id", "leased_bytes", b"leased_bytes", "max_tokens", b"max_tokens", "parked_bytes", b"parked_bytes", "pid", b"pid", "quarantined_bytes", b"quarantined_bytes", "role", b"role", "running", b"running", "state", b"state", "traits", b"traits", "used_bytes", b"used_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "capacity_bytes", b"capacity_bytes", "costs", b"costs", "detail", b"detail", "host_capacity_bytes", b"host_capacity_bytes", "host_used_bytes", b"host_used_bytes", "id", b"id", "leased_bytes", b"leased_bytes", "max_tokens", b"max_tokens", "parked_bytes", b"parked_bytes", "pid", b"pid", "quarantined_bytes", b"quarantined_bytes", "role", b"role", "running", b"running", "state", b"state", "traits", b"traits", "used_bytes", b"used_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,7 @@ import warnings
 
 from cluster_api.proto import activity_pb2 as cluster__api_dot_proto_dot_activity__pb2
 from cluster_api.proto import generation_pb2 as cluster__api_dot_proto_dot_generation__pb2
+from cluster_api.proto import roster_pb2 as cluster__api_dot_proto_dot_roster__pb2
 from cluster_api.proto import router_pb2 as cluster__api_dot_proto_dot_router__pb2
 
 GRPC_GENERATED_VERSION = '1.84.0'
@@ -76,6 +77,11 @@ class RouterStub:
                 request_serializer=cluster__api_dot_proto_dot_router__pb2.RelayRequests.SerializeToString,
                 response_deserializer=cluster__api_dot_proto_dot_router__pb2.RelayOutputs.FromString,
                 _registered_method=True)
+        self.Greet = channel.unary_unary(
+                '/baton.v1.Router/Greet',
+                request_serializer=cluster__api_dot_proto_dot_roster__pb2.ComponentStatus.SerializeToString,
+                response_deserializer=cluster__api_dot_proto_dot_roster__pb2.ComponentStatus.FromString,
+                _registered_method=True)
 
 
 class RouterServicer:
@@ -135,6 +141,13 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Greet(self, request, context):
+        """For gateways, every second: each side tells the other who it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -177,6 +190,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Relay,
                     request_deserializer=cluster__api_dot_proto_dot_router__pb2.RelayRequests.FromString,
                     response_serializer=cluster__api_dot_proto_dot_router__pb2.RelayOutputs.SerializeToString,
+            ),
+            'Greet': grpc.unary_unary_rpc_method_handler(
+                    servicer.Greet,
+                    request_deserializer=cluster__api_dot_proto_dot_roster__pb2.ComponentStatus.FromString,
+                    response_serializer=cluster__api_dot_proto_dot_roster__pb2.ComponentStatus.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -395,6 +413,33 @@ class Router:
             '/baton.v1.Router/Relay',
             cluster__api_dot_proto_dot_router__pb2.RelayRequests.SerializeToString,
             cluster__api_dot_proto_dot_router__pb2.RelayOutputs.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Greet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Router/Greet',
+            cluster__api_dot_proto_dot_roster__pb2.ComponentStatus.SerializeToString,
+            cluster__api_dot_proto_dot_roster__pb2.ComponentStatus.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ Baton's public gRPC service: tokens in, tokens out."""
 
 from cluster_api.proto import activity_pb2 as _activity_pb2
 from cluster_api.proto import generation_pb2 as _generation_pb2
+from cluster_api.proto import roster_pb2 as _roster_pb2
 from cluster_api.proto import router_pb2 as _router_pb2
 from collections import abc as _abc
 from grpc import aio as _aio
@@ -47,6 +48,8 @@ class RouterStub:
     """Recent requests, latencies and pool sizes. Needs the admin key."""
     Relay: _grpc.StreamStreamMultiCallable[_router_pb2.RelayRequests, _router_pb2.RelayOutputs]
     """For gateways: many requests on one stream, with errors as outputs."""
+    Greet: _grpc.UnaryUnaryMultiCallable[_roster_pb2.ComponentStatus, _roster_pb2.ComponentStatus]
+    """For gateways, every second: each side tells the other who it is."""
 
 @_typing.type_check_only
 class RouterAsyncStub(RouterStub):
@@ -65,6 +68,8 @@ class RouterAsyncStub(RouterStub):
     """Recent requests, latencies and pool sizes. Needs the admin key."""
     Relay: _aio.StreamStreamMultiCallable[_router_pb2.RelayRequests, _router_pb2.RelayOutputs]  # type: ignore[assignment]
     """For gateways: many requests on one stream, with errors as outputs."""
+    Greet: _aio.UnaryUnaryMultiCallable[_roster_pb2.ComponentStatus, _roster_pb2.ComponentStatus]  # type: ignore[assignment]
+    """For gateways, every second: each side tells the other who it is."""
 
 class RouterServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -128,5 +133,13 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_router_pb2.RelayOutputs], _abc.AsyncIterator[_router_pb2.RelayOutputs]]:
         """For gateways: many requests on one stream, with errors as outputs."""
+
+    @_abc_1.abstractmethod
+    def Greet(
+        self,
+        request: _roster_pb2.ComponentStatus,
+        context: _ServicerContext,
+    ) -> _typing.Union[_roster_pb2.ComponentStatus, _abc.Awaitable[_roster_pb2.ComponentStatus]]:
+        """For gateways, every second: each side tells the other who it is."""
 
 def add_RouterServicer_to_server(servicer: RouterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

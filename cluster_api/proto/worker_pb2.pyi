@@ -4,6 +4,7 @@ isort:skip_file
 The protocol between a router and a worker. It is internal: both sides run one release."""
 
 from cluster_api.proto import generation_pb2 as _generation_pb2
+from cluster_api.proto import roster_pb2 as _roster_pb2
 from cluster_api.proto import snapshot_pb2 as _snapshot_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
@@ -60,6 +61,7 @@ class Command(_message.Message):
     DISTRUST_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
     RENEW_FIELD_NUMBER: _builtins.int
+    ROLL_CALL_FIELD_NUMBER: _builtins.int
     abort: _builtins.str
     """An attempt's id. Nothing more is reported for it."""
     suspend: _builtins.str
@@ -92,6 +94,10 @@ class Command(_message.Message):
 
     @_builtins.property
     def keep(self) -> Global___Keep: ...
+    @_builtins.property
+    def roll_call(self) -> _roster_pb2.RollCall:
+        """Pass this on to the other routers."""
+
     def __init__(
         self,
         *,
@@ -110,12 +116,13 @@ class Command(_message.Message):
         distrust: _builtins.str = ...,
         keep: Global___Keep | None = ...,
         renew: _builtins.str = ...,
+        roll_call: _roster_pb2.RollCall | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust", "keep", "renew"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust", "keep", "renew", "roll_call"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -258,6 +265,7 @@ class Report(_message.Message):
     CANARY_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     IS_BUSY_FIELD_NUMBER: _builtins.int
+    ROLL_CALLS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Counts this session's reports from 1."""
     is_draining: _builtins.bool
@@ -304,6 +312,8 @@ class Report(_message.Message):
 
     @_builtins.property
     def canary(self) -> Global___Canary: ...
+    @_builtins.property
+    def roll_calls(self) -> _containers.RepeatedCompositeFieldContainer[_roster_pb2.RollCall]: ...
     def __init__(
         self,
         *,
@@ -324,10 +334,11 @@ class Report(_message.Message):
         canary: Global___Canary | None = ...,
         fault: _builtins.str = ...,
         is_busy: _builtins.bool = ...,
+        roll_calls: _abc.Iterable[_roster_pb2.RollCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "hello", b"hello", "load", b"load", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "sequence", b"sequence", "step", b"step", "stored", b"stored", "tokens", b"tokens", "unpooled", b"unpooled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "roll_calls", b"roll_calls", "sequence", b"sequence", "step", b"step", "stored", b"stored", "tokens", b"tokens", "unpooled", b"unpooled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -605,6 +616,8 @@ class Load(_message.Message):
     PARKED_BYTES_FIELD_NUMBER: _builtins.int
     LEASED_BYTES_FIELD_NUMBER: _builtins.int
     QUARANTINED_BYTES_FIELD_NUMBER: _builtins.int
+    HOST_CAPACITY_BYTES_FIELD_NUMBER: _builtins.int
+    HOST_USED_BYTES_FIELD_NUMBER: _builtins.int
     num_running: _builtins.int
     num_waiting: _builtins.int
     num_pending_prefill_tokens: _builtins.int
@@ -614,6 +627,8 @@ class Load(_message.Message):
     parked_bytes: _builtins.int
     leased_bytes: _builtins.int
     quarantined_bytes: _builtins.int
+    host_capacity_bytes: _builtins.int
+    host_used_bytes: _builtins.int
     def __init__(
         self,
         *,
@@ -625,10 +640,12 @@ class Load(_message.Message):
         parked_bytes: _builtins.int = ...,
         leased_bytes: _builtins.int = ...,
         quarantined_bytes: _builtins.int = ...,
+        host_capacity_bytes: _builtins.int = ...,
+        host_used_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_bytes", b"capacity_bytes", "leased_bytes", b"leased_bytes", "num_pending_prefill_tokens", b"num_pending_prefill_tokens", "num_running", b"num_running", "num_waiting", b"num_waiting", "parked_bytes", b"parked_bytes", "quarantined_bytes", b"quarantined_bytes", "used_bytes", b"used_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_bytes", b"capacity_bytes", "host_capacity_bytes", b"host_capacity_bytes", "host_used_bytes", b"host_used_bytes", "leased_bytes", b"leased_bytes", "num_pending_prefill_tokens", b"num_pending_prefill_tokens", "num_running", b"num_running", "num_waiting", b"num_waiting", "parked_bytes", b"parked_bytes", "quarantined_bytes", b"quarantined_bytes", "used_bytes", b"used_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,6 +32,9 @@ export const legend = (entries) =>
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const digits = (value) => String(Number(value.toPrecision(3)));
 
+/** Digests keep their first eight digits. */
+export const abridge = (text) => text.replace(/\b([0-9a-f]{8})[0-9a-f]{8,}\b/g, "$1");
+
 export const count = (value) => compact.format(value < 1 ? Number(value.toFixed(2)) : value);
 export const percent = (share) => (Number.isFinite(share) ? `${Math.round(100 * share)}%` : "–");
 export const clock = (at) => new Date(1000 * at).toLocaleTimeString("en-GB");

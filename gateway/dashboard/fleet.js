@@ -1,4 +1,4 @@
-import { bytes, clipped, clock, count, html, legend, percent, seconds, span } from "./dom.js";
+import { abridge, bytes, clipped, clock, count, html, legend, percent, seconds, span } from "./dom.js";
 
 export function tiles({ last_minute: minute, workers }) {
   const total = (...names) => names.reduce((sum, name) => sum + (minute.counts[name] ?? 0), 0);
@@ -32,7 +32,7 @@ function pool(role, summary, members) {
   return html("div", `panel pool-of ${role}`,
     html("div", "title",
       html("h2", "ink", role), html("span", "dim", summary),
-      html("span", "legend", ...legend([["used", "in use"], ["parked", "parked"]]))),
+      html("span", "legend", ...legend([["used", "in use"], ["parked", "parked"], ["host", "host tier"]]))),
     html("div", "workers", ...(members.length ? members.map(card) : [html("span", "dim", "No workers.")])));
 }
 
@@ -40,6 +40,8 @@ function card(worker) {
   const used = worker.used_bytes / (worker.capacity_bytes || 1);
   const parked = Math.min(1, used + worker.parked_bytes / (worker.capacity_bytes || 1));
   const memory = `${bytes(worker.used_bytes)} + ${bytes(worker.parked_bytes)} of ${bytes(worker.capacity_bytes)}`;
+  const weights = worker.traits.weights ?? "";
+  const host = `${bytes(worker.host_used_bytes)} of ${bytes(worker.host_capacity_bytes)}`;
   return html("div", "worker",
     html("div", "line",
       clipped("span", "code name", worker.id, `${worker.id} at ${worker.address}`),
@@ -48,7 +50,28 @@ function card(worker) {
     html("div", "line dim",
       html("span", "", `${worker.running} running`),
       clipped("span", "", memory, `${bytes(worker.leased_bytes)} leased for transfers`)),
-    ...(worker.detail ? [clipped("div", "ink slow", worker.detail)] : []));
+    html("div", "track memory", span("host", 0, worker.host_used_bytes / (worker.host_capacity_bytes || 1))),
+    html("div", "line dim",
+      clipped("span", "", weights && `weights ${abridge(weights)}`, weights),
+      html("span", "", worker.host_capacity_bytes ? `host ${host}` : "no host tier")),
+    ...(worker.detail ? [html("div", "detail ink slow", abridge(worker.detail))] : []));
+}
+
+export function parts({ gateways, routers, stores }) {
+  const lists = [["Gateways", gateways], ["Routers", routers], ["Stores", stores]];
+  return lists.map(([title, members]) =>
+    html("div", "", html("h2", "", title), ...(members.length ? members.map(part) : [html("span", "dim", "None.")])));
+}
+
+function part(one) {
+  const memory = `${bytes(one.used_bytes)} of ${bytes(one.capacity_bytes)}`;
+  const onSsd = one.ssd_used_bytes ? `, ${bytes(one.ssd_used_bytes)} on SSD` : "";
+  const load = { gateway: "", router: `${one.running} running`, master: `master${onSsd}`, store: memory };
+  const isReady = one.state === "ready";
+  return html("div", "part line",
+    clipped("span", "code", one.address),
+    html("span", "dim", isReady ? load[one.role] ?? "" : ""),
+    html("span", `state ink ${isReady ? "local" : "bad"}`, one.state));
 }
 
 export const events = (all) =>

@@ -1,6 +1,6 @@
 import { charts } from "./charts.js";
 import { legend } from "./dom.js";
-import { events, pools, tiles } from "./fleet.js";
+import { events, parts, pools, tiles } from "./fleet.js";
 import { STAGES, timeline } from "./requests.js";
 
 const POLL_MS = 1000;
@@ -23,6 +23,7 @@ function draw() {
   const offsets = lists().map((list) => list.scrollTop);
   fill("pools", pools(latest));
   lists().forEach((list, index) => (list.scrollTop = offsets[index] ?? 0));
+  fill("parts", parts(latest));
   fill("charts", charts(latest.intervals));
   fill("axis", axis);
   fill("requests", rows);

@@ -2,6 +2,7 @@ import { bytes, clipped, count, html, percent, seconds, span } from "./dom.js";
 
 const NUM_ROWS = 12;
 const GOOD_OUTCOMES = ["", "stop", "length", "repetition"];
+const USUAL_MISSES = ["", "new_tokens"];
 
 /** Without the random ends of workers' ids. */
 const shorten = (text) => text.replace(/-[0-9a-f]{8}\b/g, "");
@@ -13,12 +14,12 @@ export const STAGES = [
 
 /** Rows on one time axis, and that axis's labels. */
 export function timeline(all, now, filter) {
-  const words = (r) => [r.request_id, r.tenant, r.trace_id, r.outcome, ...r.placements.flatMap(Object.values)];
+  const words = (r) => [r.request_id, r.tenant, r.trace_id, r.outcome, r.miss_reason, ...r.placements.flatMap(Object.values)];
   const matches = all.filter((r) => words(r).join(" ").toLowerCase().includes(filter.toLowerCase()));
   const shown = filter ? matches : matches.slice(0, NUM_ROWS);
   if (!shown.length) {
     const cell = html("td", "dim", filter ? "No recent request matches." : "No requests yet.");
-    return { axis: [], rows: [html("tr", "", Object.assign(cell, { colSpan: 9 }))] };
+    return { axis: [], rows: [html("tr", "", Object.assign(cell, { colSpan: 10 }))] };
   }
   const length = (r) => r.ended_seconds ?? now - r.arrived_at;
   const start = Math.min(...shown.map((r) => r.arrived_at));
@@ -62,16 +63,19 @@ function row(request, bar) {
   if (!isGood) reasons.push([request.outcome, request.error].filter(Boolean).join(": "));
   const reason = shorten(reasons.at(-1) ?? "waiting for a place");
   const reuse = hasAnswered ? percent(request.cached_tokens / request.prompt_tokens) : "–";
-  const why = `${request.cached_tokens} tokens from ${request.source || "nowhere"}; the rest: ${request.miss_reason}`;
+  const why = `${request.cached_tokens} tokens from ${request.source || "nowhere"}`;
+  const isLoss = !USUAL_MISSES.includes(request.miss_reason);
+  const labelled = (label, cell) => (cell.dataset.label = label, cell); // shown on a narrow screen
   return html("tr", "",
     clipped("td", "code dim", request.request_id.replace(/^\w*cmpl-/, ""), `${request.request_id}\n${request.trace_id}`),
     clipped("td", "tenant", request.tenant || "–"),
-    html("td", "number", count(request.prompt_tokens)),
-    clipped("td", `number ${request.cached_tokens ? `ink ${request.source}` : "dim"}`, reuse, why),
-    html("td", "number", count(request.output_tokens)),
-    html("td", "number", seconds(request.first_token_seconds)),
+    labelled("prompt", html("td", "number", count(request.prompt_tokens))),
+    labelled("reused", clipped("td", `number ${request.cached_tokens ? `ink ${request.source}` : "dim"}`, reuse, why)),
+    labelled("miss", clipped("td", `miss ${isLoss ? "ink slow" : "dim"}`, request.miss_reason || "–")),
+    labelled("answer", html("td", "number", count(request.output_tokens))),
+    labelled("first token", html("td", "number", seconds(request.first_token_seconds))),
     html("td", "timeline", bar),
-    html("td", "clipped code", ...(last ? path(last) : ["–"])),
+    html("td", "path clipped code", ...(last ? path(last) : ["–"])),
     html("td", "reason", clipped("div", isGood ? "dim" : "ink bad", reason, reasons.join("\n"))));
 }
 

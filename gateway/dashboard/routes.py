@@ -1,20 +1,18 @@
 """The page's files are open to all. What it shows names tenants, and needs the admin key."""
 
 import asyncio
-from collections.abc import Callable
 from importlib.resources import files
 from pathlib import PurePath
-from typing import Any
 from urllib.parse import urlsplit
 
 import grpc
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 from google.protobuf.json_format import MessageToDict
-from google.protobuf.message import Message
 
 from cluster_api.proto.activity_pb2 import GetActivityRequest
 from gateway.auth import ADMIN_KEY, ANY_KEY
+from gateway.cluster_view import ClusterView
 from gateway.errors import ApiError
 from gateway.relay import Relay
 
@@ -31,8 +29,7 @@ _HEADERS = {
 }
 
 
-def dashboard_routes(relay: Relay, describe: Callable[[Message], dict[str, Any]]) -> APIRouter:
-    """`describe` gives a worker as `/v1/cluster` lists it."""
+def dashboard_routes(relay: Relay, view: ClusterView) -> APIRouter:
     routes = APIRouter()
     assets = {
         file.name: (file.read_bytes(), _TYPES[suffix])
@@ -59,25 +56,28 @@ def dashboard_routes(relay: Relay, describe: Callable[[Message], dict[str, Any]]
     async def activity() -> Response:
         try:
             cluster, seen = await asyncio.gather(
-                relay.get_cluster(), relay.stub.GetActivity(GetActivityRequest(), timeout=2)
+                view.describe(), relay.stub.GetActivity(GetActivityRequest(), timeout=2)
             )
         except grpc.aio.AioRpcError:
             raise ApiError(503, "no router answers") from None
         body = MessageToDict(
             seen, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
         )
-        body["workers"] = [describe(worker) for worker in cluster.workers]
-        return JSONResponse(body, headers={"cache-control": "no-store"})
+        return JSONResponse(cluster | body, headers={"cache-control": "no-store"})
 
     @routes.get("/v1/targets", dependencies=[ANY_KEY])
     async def targets(request: Request) -> Response:
         """For Prometheus's `http_sd_configs`, which keeps its last list while this fails."""
-        try:
-            cluster = await relay.get_cluster()
-        except grpc.aio.AioRpcError:
-            raise ApiError(503, "no router answers") from None
-        own = {"targets": [request.url.netloc], "labels": {"__scheme__": request.url.scheme}}
-        others = {"targets": [urlsplit(url).netloc for url in cluster.metrics_urls]}
-        return JSONResponse([own, others])
+        cluster = await view.describe()
+        urls = [*cluster["metrics_urls"], *(each["metrics_url"] for each in cluster["routers"])]
+        gateways = [each["address"] for each in cluster["gateways"]]
+        if len(gateways) == 1:  # the address that was asked is known to reach it
+            gateways = [request.url.netloc]
+        return JSONResponse(
+            [
+                {"targets": gateways, "labels": {"__scheme__": request.url.scheme}},
+                {"targets": list(dict.fromkeys(urlsplit(url).netloc for url in urls if url))},
+            ]
+        )
 
     return routes

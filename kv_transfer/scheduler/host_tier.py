@@ -56,11 +56,15 @@ class HostTier:
         self._tried: WeakSet[Snapshot] = WeakSet()
         """Each gets one urgent save, or a small tier would swap them for each other forever."""
         self._looked_at = (0, 0, 0)
-        slots, share = self.slots, spec.host.slot_bytes / spec.host.num_sharers
-        metrics.TIER_BYTES.labels("capacity").set(slots.num_slots * share)
-        metrics.TIER_BYTES.labels("used").set_function(
-            lambda: (slots.num_slots - slots.num_empty) * share
-        )
+        self._slot_share_bytes = spec.host.slot_bytes // spec.host.num_sharers
+        self.capacity_bytes = self.slots.num_slots * self._slot_share_bytes
+        """One rank's share."""
+        metrics.TIER_BYTES.labels("capacity").set(self.capacity_bytes)
+        metrics.TIER_BYTES.labels("used").set_function(lambda: self.used_bytes)
+
+    @property
+    def used_bytes(self) -> int:
+        return self.capacity_bytes - self.slots.num_empty * self._slot_share_bytes
 
     @property
     def is_busy(self) -> bool:

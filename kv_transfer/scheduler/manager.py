@@ -379,6 +379,8 @@ class SnapshotManager:
             parked_bytes=tables.num_parked_blocks * block_bytes,
             leased_bytes=self.offers.leases.num_blocks * block_bytes,
             quarantined_bytes=self.pulls.quarantined_bytes,
+            host_capacity_bytes=self.host.capacity_bytes,
+            host_used_bytes=self.host.used_bytes,
         )
 
     def _synced_state(self, request: EngineRequest) -> RequestSnapshotState:

@@ -126,6 +126,7 @@ class RequestMeter(LifecycleObserver):
         record = self.record
         record.ended_seconds = time.monotonic() - self._arrived_at
         record.outcome = metrics.FINISHES[output.finish]
+        self._totals["ended"] += 1
         metrics.RUNNING.dec()
         metrics.REQUESTS.labels(record.outcome).inc()
         if output.finish == pb.FINISH_ERROR:

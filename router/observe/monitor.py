@@ -46,8 +46,12 @@ class Monitor:
         return self._history.totals["arrived"]
 
     @property
+    def num_running(self) -> int:
+        return self._history.totals["arrived"] - self._history.totals["ended"]
+
+    @property
     def num_refused(self) -> int:
-        """Of those, the ones that ended as refused for load."""
+        """Of those that arrived, the ones that ended as refused for load."""
         return self._history.totals["refused"]
 
     def set_admission(self, config: AdmissionConfig) -> None:

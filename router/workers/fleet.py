@@ -191,6 +191,8 @@ class Fleet:
                 used_bytes=worker.load.used_bytes,
                 parked_bytes=worker.load.parked_bytes,
                 quarantined_bytes=worker.load.quarantined_bytes,
+                host_capacity_bytes=worker.load.host_capacity_bytes,
+                host_used_bytes=worker.load.host_used_bytes,
             )
             for worker in sorted(self.connected(), key=lambda worker: worker.id)
         ]

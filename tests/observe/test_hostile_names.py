@@ -73,7 +73,7 @@ async def serve(config, worker_port, started):
     await worker.start()
     relay, app = Relay(config, lambda outputs: None), FastAPI()
     guard_app(app, config)
-    app.include_router(cluster_routes(relay))
+    app.include_router(cluster_routes(config, relay))
     server = uvicorn.Server(uvicorn.Config(app, port=config.port, log_config=None))
     started.set_result(server)
     serving, number = asyncio.create_task(server.serve()), 0
@@ -134,7 +134,7 @@ def test_the_terminal_shows_markup_and_escapes_as_text(rig):
 
 def test_a_tenant_may_watch_the_workers_but_not_the_requests(rig):
     frame = json.loads(watch(rig, "tenant-key", "workers", "--json"))
-    assert frame.keys() == {"error", "workers"} and "admin key" in frame["error"]
+    assert "requests" not in frame and frame["routers"] and "admin key" in frame["error"]
 
 
 def test_only_the_pages_own_files_are_served(rig):

@@ -21,7 +21,8 @@ from cluster_api.proto.generation_pb2 import GenerateRequest
 from cluster_api.proto.router_pb2_grpc import RouterStub
 from tests.support.agents import events_of
 from tests.support.answers import prompt_of
-from tests.support.cluster import HOST, START_SECONDS, baton, free_port, wait_for
+from tests.support.browser import browser_page, open_dashboard
+from tests.support.cluster import HOST, START_SECONDS, baton, component, free_port, wait_for
 from tests.support.usage import logged, tenant_tokens
 
 pytestmark = pytest.mark.engine
@@ -144,6 +145,34 @@ def test_one_log_line_says_where_the_time_went_and_why(site):
         assert line["prefill_worker"] == seen.headers["x-baton-prefill"] != line["decode_worker"]
         assert line["reason"] == seen.headers["x-baton-reason"]
         assert "; predicted first token in " in line["reason"]
+
+
+def test_a_router_that_no_gateway_uses_is_listed_and_is_a_target(site):
+    def listed(kind):
+        return [(each["role"], each["state"]) for each in site.http.get("/v1/cluster").json()[kind]]
+
+    workers = [f"--worker={w['address']}" for w in site.http.get("/v1/cluster").json()["workers"]]
+    port, metrics_port = free_port(), free_port()
+    own = f"--config={site.folder}/config.json", f"--port={port}", f"--metrics-port={metrics_port}"
+    with component(site.folder, "second", "router", *own, *workers):
+        wait_for(lambda: listed("routers") == [("router", "ready")] * 2, 60, "the second router")
+        gateways, others = site.http.get("/v1/targets").json()
+        shown = baton("status", f"--url={site.url}", "--api-key=red-key").stdout
+    assert len(gateways["targets"]) == 1 and len(others["targets"]) == 4
+    assert f"{HOST}:{metrics_port}" in others["targets"]
+    assert listed("stores") == [("master", "ready"), ("store", "ready")]
+    roles = [line.split()[0] for line in shown.splitlines()[-5:]]
+    assert roles == ["gateway", "router", "router", "master", "store"]
+
+
+@pytest.mark.parametrize("width", [360, 1440])
+def test_the_dashboard_shows_every_part_and_miss_reasons_at_any_width(site, width):
+    with browser_page(viewport={"width": width, "height": 800}) as page:
+        open_dashboard(page, site.url, "admin-key")
+        assert page.locator(".part").count() >= 4
+        assert "new_tokens" in page.locator("td.miss").all_inner_texts()
+        boxes = [each.bounding_box() for each in page.locator("tr:first-child td, .part").all()]
+        assert max(box["x"] + box["width"] for box in boxes) <= width and page.problems == []
 
 
 def test_grpc_calls_count_on_the_router_for_the_admin_alone(site):

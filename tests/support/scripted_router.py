@@ -83,6 +83,9 @@ class ScriptedRouter(router_pb2_grpc.RouterServicer):
     async def GetCluster(self, request, context):
         return router_pb2.Cluster(workers=[{"id": "d", "role": "decode", "state": "ready"}])
 
+    async def Greet(self, request, context):
+        return type(request)(role="router", address=f"{HOST}:{self.port}", state="ready")
+
     async def Relay(self, request_iterator, context):
         outbox, tasks = Outbox(), {}
 

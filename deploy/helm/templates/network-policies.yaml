@@ -44,6 +44,12 @@ spec:
         - ipBlock: {cidr: {{ quote . }}}
         {{- end }}
         {{- end }}
+    {{- if eq $component "master" }}
+    # Routers read the stores' sizes, for `baton status` and the dashboard.
+    - from:
+        - {{- include "baton.peer" (list $ (list "router")) | nindent 10 }}
+      ports: {{ toJson $metrics }}
+    {{- end }}
     {{- with $grpc }}
     - from:
         - {{- include "baton.peer" (list $ (list "router")) | nindent 10 }}
