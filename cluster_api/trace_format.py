@@ -1,5 +1,6 @@
 """One line of a trace of live traffic, as the gateway writes it and `baton bench` reads it."""
 
+from itertools import chain
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -31,6 +32,8 @@ class RecordedRequest(BaseModel):
     segment_tokens: _Length
     segment_ids: list[int]
     block_tokens: _Length
+    first_block_tokens: _Length
+    """In the first segment, where a few tokens are a large share of a short prompt."""
     hash_ids: list[int]
 
     @property
@@ -40,13 +43,21 @@ class RecordedRequest(BaseModel):
     @property
     def positions(self) -> list[int]:
         """Of `segment_ids`, and then of `hash_ids`."""
-        start, step = len(self.segment_ids) * self.segment_tokens, self.block_tokens
-        segments = range(self.segment_tokens, start + 1, self.segment_tokens)
-        return [*segments, *range(start + step, self.num_tokens + 1, step)]
+        return [*chain.from_iterable(self._runs())]
+
+    def _runs(self) -> tuple[range, range, range]:
+        segment, end = self.segment_tokens, self.num_tokens
+        start = len(self.segment_ids) * segment
+        first_end = 0 if start else min(segment, end)
+        return (
+            range(segment, start + 1, segment),
+            range(self.first_block_tokens, first_end + 1, self.first_block_tokens),
+            range(max(start, segment) + self.block_tokens, end + 1, self.block_tokens),
+        )
 
     @model_validator(mode="after")
     def _ids_fit(self) -> Self:
-        num_rest = self.num_tokens - len(self.segment_ids) * self.segment_tokens
-        if len(self.hash_ids) != num_rest // self.block_tokens:
+        segments, *blocks = self._runs()
+        if segments.stop > self.num_tokens + 1 or len(self.hash_ids) != sum(map(len, blocks)):
             raise ValueError(f"its ids do not fit {self.num_tokens} tokens")
         return self

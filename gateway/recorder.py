@@ -22,7 +22,7 @@ from cluster_api.trace_format import RecordedRequest
 
 logger = logging.getLogger(__name__)
 
-_BLOCK_TOKENS, _SEGMENT_TOKENS = 16, 1024
+_FIRST_BLOCK_TOKENS, _BLOCK_TOKENS, _SEGMENT_TOKENS = 4, 16, 1024
 _TOKEN_BYTES = 4
 _ID_BYTES = 6  # exact in any JSON reader
 _MAX_KNOWN_SEGMENTS = 1 << 16
@@ -56,7 +56,10 @@ class TraceHasher:
             num_listed += 1
         self._listed.update(dict.fromkeys(segment_ids[num_listed:], True))
         start, num_prompt_bytes = num_listed * segment_bytes, len(request.packed_token_ids)
-        rest = root.copy().update(data[:start])
+        rest, hash_ids = root.copy().update(data[:start]), []
+        if not start:
+            hash_ids = _ids(rest, data[:segment_bytes], _FIRST_BLOCK_TOKENS * _TOKEN_BYTES)
+        hash_ids += _ids(rest, data[start or segment_bytes :], _BLOCK_TOKENS * _TOKEN_BYTES)
         return RecordedRequest(
             baton_trace=1,
             timestamp=round(1000 * started_at, 1),
@@ -67,7 +70,8 @@ class TraceHasher:
             segment_tokens=_SEGMENT_TOKENS,
             segment_ids=segment_ids[:num_listed],
             block_tokens=_BLOCK_TOKENS,
-            hash_ids=_ids(rest, data[start:], _BLOCK_TOKENS * _TOKEN_BYTES),
+            first_block_tokens=_FIRST_BLOCK_TOKENS,
+            hash_ids=hash_ids,
         )
 
 
