@@ -1,12 +1,12 @@
 """One line of a trace of live traffic, as the gateway writes it and `baton bench` reads it."""
 
 from itertools import chain
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-_Length = Annotated[int, Field(gt=0, le=100_000_000, strict=True)]
-_Time = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+_Length = Annotated[int, Field(gt=0, le=100_000_000)]
+_Time = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class RecordedRequest(BaseModel):
@@ -19,7 +19,7 @@ class RecordedRequest(BaseModel):
     An earlier line has listed the blocks of those segments, so a turn's line stays short.
     """
 
-    baton_trace: Literal[1]
+    baton_trace: Annotated[int, Field(ge=1, le=1)]
     """The format."""
     timestamp: _Time
     """Of its arrival, in milliseconds since the epoch."""
