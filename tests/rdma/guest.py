@@ -1,0 +1,165 @@
+"""Runs inside the emulated machine, and prints what it sees for `test_soft_roce.py` to judge.
+
+Importing torch is the slowest part under emulation, so the peers are forked after it.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from cluster_api.config import load_config
+from cluster_api.errors import UserError
+from cluster_api.proto.snapshot_pb2 import BlockGroup, Offer
+from kv_transfer.mooncake.transport import MooncakeTransport
+from kv_transfer.pool.client import StoreClient
+from kv_transfer.pool.mooncake import connect
+from kv_transfer.pool.server import run_store
+
+HOST, FORK = sys.argv[1], multiprocessing.get_context("fork")
+KEY, NUM_TOKENS, BLOCK_TOKENS, WINDOW = bytes(16), 512, 128, 1 << 16
+BLOCKS = list(range(NUM_TOKENS // BLOCK_TOKENS)), [0]
+SETTINGS = {
+    "host": HOST,
+    "transfer.protocol": "rdma",
+    "transfer.lanes": 2,
+    "transfer.window_bytes": WINDOW,
+    "transfer.quarantine_bytes": 4 * WINDOW,
+    "pool.address": f"{HOST}:50051",
+    "pool.port": 50051,
+    "pool.memory_bytes": 32 << 20,
+    "pool.timeout_seconds": 30,
+}
+CONFIG = load_config(None, SETTINGS, {})
+
+
+def tell(name, value):
+    print(f"\nSEEN {json.dumps([name, value])} at {time.monotonic():.0f} s")
+
+
+def refusal(action, *arguments):
+    try:
+        action(*arguments)
+    except UserError as error:
+        return str(error)
+    return ""
+
+
+def num_rdma_packets():
+    return int(Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts").read_text())
+
+
+def make_memory(seed):
+    import torch
+
+    from kv_transfer.layout import Layout, Region
+    from kv_transfer.worker.memory import CacheMemory
+
+    regions = Region("state", True, "float32", 8, 1 << 15), Region("mla", False, "float32", 1, 512)
+    torch.manual_seed(seed)
+    shapes = (1, 8, 1 << 15), (len(BLOCKS[0]), BLOCK_TOKENS, 512)
+    views = [torch.randint(256, shape, dtype=torch.uint8) for shape in shapes]
+    return CacheMemory(Layout(regions), 0, 1, views, [1, 0])
+
+
+def serve(seed, parent):
+    memory, server = make_memory(seed), MooncakeTransport(CONFIG.transfer, HOST)
+    for address, num_bytes in memory.allocations().items():
+        server.register(address, num_bytes)
+    offer = Offer(key=KEY, num_tokens=NUM_TOKENS, end_row=NUM_TOKENS)
+    offer.groups.extend(BlockGroup(block_size=BLOCK_TOKENS, block_ids=ids) for ids in BLOCKS)
+    offer.shards.append(memory.seal(server.endpoint, BLOCKS, range(NUM_TOKENS), KEY))
+    parent.send_bytes(offer.SerializeToString())
+    signal.pause()
+
+
+def start_peer(seed):
+    ours, theirs = FORK.Pipe()
+    process = FORK.Process(target=serve, args=(seed, theirs))
+    process.start()
+    theirs.close()
+    return process, Offer.FromString(ours.recv_bytes())
+
+
+def try_pulls():
+    import torch
+
+    from kv_transfer.messages import PullJob
+    from kv_transfer.worker.probe import probe_device
+    from kv_transfer.worker.pull import PeerPull
+    from kv_transfer.worker.read_pool import StagedReadPool
+
+    (doomed, doomed_offer), (_, healthy_offer) = start_peer(1), start_peer(2)
+    device, expected = torch.device("cpu"), {seed: make_memory(seed) for seed in (1, 2)}
+    lanes = StagedReadPool(CONFIG.transfer, HOST, device, WINDOW)
+
+    def pull(offer, seed):
+        memory, job = make_memory(0), PullJob("", KEY, NUM_TOKENS, BLOCKS, (), range(0))
+        running = PeerPull(job, memory, lanes, "", WINDOW)
+        running.add_offer(offer)
+        error = running.run().error
+        is_right = all(map(torch.equal, memory.views, expected[seed].views))
+        return error or ("right" if is_right else "wrong")
+
+    before = num_rdma_packets()
+    error = refusal(probe_device, CONFIG.transfer, HOST, device)
+    tell("own read", [error, num_rdma_packets() - before])
+    before = num_rdma_packets()
+    outcomes = [pull(doomed_offer, 1), pull(healthy_offer, 2)]
+    tell("pulls", [outcomes, num_rdma_packets() - before])
+
+    doomed.kill()
+    doomed.join()
+    beside, after, quarantined = [], [], 0
+    with ThreadPoolExecutor(6) as threads:
+        failing = [threads.submit(pull, doomed_offer, 1) for _ in range(6)]
+        time.sleep(0.5)
+        while not any(each.done() for each in failing):
+            outcome = pull(healthy_offer, 2)
+            beside += [outcome] * (outcome != "right" or not any(each.done() for each in failing))
+        while lanes.quarantined_bytes or not after:
+            quarantined = max(quarantined, lanes.quarantined_bytes)
+            after.append(pull(healthy_offer, 2))
+    seen = {"dead": [each.result() for each in failing], "beside": beside, "after": after}
+    tell("killed peer", seen | {"quarantine share": quarantined / CONFIG.transfer.quarantine_bytes})
+
+
+def try_pool(client):
+    while not client.is_connected:
+        time.sleep(0.5)
+    data, before = os.urandom(1 << 19), num_rdma_packets()
+    client.buffer[: len(data)] = data
+    while (put := client.call("put", ["name"], 0, len(data), "test").value) == "full":
+        time.sleep(0.5)  # its member has not lent its memory yet
+    client.buffer[: len(data)] = bytes(len(data))
+    got = client.call("get", ["name"], 0, len(data)).value
+    tell("pool", [put, got, client.buffer[: len(data)] == data, num_rdma_packets() - before])
+
+
+def try_refusals():
+    from baton.launch.rdma_checks import RDMA_CHECKS
+
+    for name, devices in ("wrong name", "mlx5_9"), ("port down", "rxe1"):
+        transfer = CONFIG.transfer.model_copy(update={"devices": devices})
+        pool = CONFIG.pool.address, HOST, "rdma", devices
+        tell(name, [refusal(MooncakeTransport, transfer, HOST), refusal(connect, *pool)])
+    for devices in ("rxe0", "rxe1"):
+        config = load_config(None, SETTINGS | {"transfer.devices": devices}, {})
+        checks = {name: check for name, check in RDMA_CHECKS.items() if name != "register"}
+        tell(f"doctor {devices}", {name: refusal(check, config) for name, check in checks.items()})
+
+
+if __name__ == "__main__":
+    try:
+        tell("started", True)
+        FORK.Process(target=run_store, args=(CONFIG, None)).start()
+        try_refusals()
+        try_pulls()
+        try_pool(StoreClient(CONFIG, 1 << 20))
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    os._exit(0)
