@@ -18,7 +18,7 @@ import typer
 from baton.client import GatewayClient
 from baton.commands import options
 from baton.launch import forking, preflight
-from baton.launch.local import LocalLauncher
+from baton.launch.local import LocalLauncher, keep_users_config
 from baton.launch.process import ChildProcess
 from baton.launch.reload import reload_children
 from baton.models import ModelFiles, configured_model
@@ -88,6 +88,7 @@ def up(
 
     launcher_class = LocalLauncher if is_local else _ray_launcher()
     folder = _make_folder(log_dir)
+    keep_users_config(source.file, folder)
     launcher: Launcher = launcher_class(config, flags or [], folder)
     if is_local:
         forking.preload()

@@ -18,7 +18,7 @@ from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 
-CONFIG_NAME = "config.json"
+_CONFIG_NAME, _SPARE_CONFIG_NAME = "config.json", "baton-children.json"
 _GPU_SHARE = 0.85
 
 
@@ -91,15 +91,27 @@ def plan_services(
     ]
 
 
+def keep_users_config(file: Path | None, folder: Path) -> None:
+    """Call before planning, in case the user's own file is where the children's would go."""
+    if file and file.resolve() == (folder / _CONFIG_NAME).resolve():
+        (folder / _SPARE_CONFIG_NAME).touch(mode=0o600)
+
+
+def children_config(folder: Path) -> Path:
+    spare = folder / _SPARE_CONFIG_NAME
+    return spare if spare.exists() else folder / _CONFIG_NAME
+
+
 def write_config(config: Config, folder: Path) -> None:
     """In one step, since a child may be starting. Raises UserError."""
-    draft = folder / f"{CONFIG_NAME}.new"
+    path = children_config(folder)
+    draft = path.with_name(f"{path.name}.new")
     try:
         draft.touch(mode=0o600)
         draft.write_text(config.dump_with_secrets())
-        draft.replace(folder / CONFIG_NAME)
+        draft.replace(path)
     except OSError as error:
-        raise UserError(f"cannot write {folder / CONFIG_NAME}: {error.strerror}") from None
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
 def free_ports(host: str, count: int, avoid: set[int] | None = None) -> list[int]:
@@ -140,7 +152,7 @@ def _free_span(host: str, count: int, avoid: set[int]) -> range:
 
 
 def _child(folder: Path, name: str, command: str, *arguments: str) -> ChildProcess:
-    settings = f"--config={folder / CONFIG_NAME}"
+    settings = f"--config={children_config(folder)}"
     return ChildProcess(name, [command, settings, *arguments], folder / f"{name}.log")
 
 

@@ -145,6 +145,8 @@ monitoring:
   # For your Prometheus to select them by, such as `release: kube-prometheus-stack`.
   labels: {}
   interval: 15s
+  # Scrape each tenant's token counts, for which Prometheus gets the admin key.
+  tenantUsage: false
   # A ConfigMap for Grafana's dashboard sidecar.
   dashboards: true
   dashboardLabels:

@@ -183,6 +183,17 @@ def test_autoscalers_own_the_replicas_within_the_routers_bounds(mode, tmp_path):
     assert start_of(objects, "router", tmp_path)[0].autoscale.max_decode == 7
 
 
+@pytest.mark.parametrize(("is_on", "expected"), [("true", {"gateway", "router"}), ("false", set())])
+def test_prometheus_gets_the_admin_key_only_for_tenants_usage(is_on, expected):
+    objects = rendered("k3", f"--set=monitoring.prometheus=true,monitoring.tenantUsage={is_on}")
+    key = {"credentials": {"name": "k3-baton", "key": "admin-key"}}
+    assert expected == {
+        name.removeprefix("k3-baton-")
+        for (kind, name), one in objects.items()
+        if kind == "ServiceMonitor" and one["spec"]["endpoints"][0].get("authorization") == key
+    }
+
+
 def test_the_chart_ships_every_dashboard_and_alert():
     objects, source = rendered("k3", "--set=monitoring.prometheus=true"), REPOSITORY / "deploy"
     shipped = objects["ConfigMap", "k3-baton-dashboards"]["data"]

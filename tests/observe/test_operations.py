@@ -16,6 +16,7 @@ import pytest
 
 from baton.bench.traces import load_sessions
 from baton.bench.workload import count_ideal_prefill_tokens, limit
+from baton.launch.local import children_config
 from baton.launch.process import is_alive
 from cluster_api.proto.generation_pb2 import GenerateRequest
 from cluster_api.proto.router_pb2_grpc import RouterStub
@@ -47,7 +48,8 @@ def settings(folder, *tenants, **more):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder, port, (screen, terminal) = tmp_path_factory.mktemp("site"), free_port(), pty.openpty()
-    file, log, url = folder / "baton.yaml", folder / "up.log", f"http://{HOST}:{port}"
+    # Where the launcher would write its children's.
+    file, log, url = folder / "config.json", folder / "up.log", f"http://{HOST}:{port}"
     file.write_text(settings(folder, "red"))
     flags = f"--config={file}", f"--port={port}", f"--log-dir={folder}"
     command = [sys.executable, "-c", IN_TERMINAL, os.ttyname(terminal), "up", *flags]
@@ -60,6 +62,8 @@ def site(tmp_path_factory):
         grpc.insecure_channel(f"{HOST}:{port + 1}", [("grpc.enable_http_proxy", 0)]) as channel,
     ):
         try:
+            wait_for(lambda: "Preparing" in log.read_text() or up.poll(), 60)
+            up.send_signal(signal.SIGHUP)  # before its children can take one
             wait_for(lambda: "Ctrl-C" in log.read_text() or up.poll(), START_SECONDS, "baton up")
             assert up.poll() is None, log.read_text()
             os.close(terminal)
@@ -153,7 +157,8 @@ def test_a_router_that_no_gateway_uses_is_listed_and_is_a_target(site):
 
     workers = [f"--worker={w['address']}" for w in site.http.get("/v1/cluster").json()["workers"]]
     port, metrics_port = free_port(), free_port()
-    own = f"--config={site.folder}/config.json", f"--port={port}", f"--metrics-port={metrics_port}"
+    shared = f"--config={children_config(site.folder)}"
+    own = shared, f"--port={port}", f"--metrics-port={metrics_port}"
     with component(site.folder, "second", "router", *own, *workers):
         wait_for(lambda: listed("routers") == [("router", "ready")] * 2, 60, "the second router")
         gateways, others = site.http.get("/v1/targets").json()
@@ -180,6 +185,10 @@ def test_grpc_calls_count_on_the_router_for_the_admin_alone(site):
     assert generate(site, "red-key") == 3
     wait_for(lambda: tenant_tokens(site.http, "red", url) == [20, 0, 3])
     assert "baton_tenant" not in site.http.get(url).text
+
+
+def test_the_launcher_leaves_the_users_file_alone(site):
+    assert site.file.read_text() == settings(site.folder, "red")
 
 
 def test_sighup_swaps_keys_and_admission_and_cuts_no_stream(site):

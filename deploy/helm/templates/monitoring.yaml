@@ -20,6 +20,10 @@ spec:
     {{- if regexMatch "^(metrics|http)" $name }}
     - port: {{ $name }}
       interval: {{ $monitoring.interval }}
+      {{- if and $monitoring.tenantUsage (has $component (list "gateway" "router")) }}
+      authorization:
+        credentials: {name: {{ include "baton.secretName" $ | quote }}, key: admin-key}
+      {{- end }}
       {{- if and (eq $name "http") (dig "security" "tls" "http" false $.Values.config) }}
       scheme: https
       tlsConfig:
