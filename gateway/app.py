@@ -31,7 +31,7 @@ def build_app(config: Config, frontend: Frontend, relay: Relay) -> FastAPI:
     guard_app(app, config)
     for path in ApiPath:
         app.add_route(path.value, _endpoint(path, frontend, config.gateway), methods=["POST"])
-    app.include_router(cluster_routes(config, relay))
+    app.include_router(cluster_routes(relay))
 
     @app.get("/health")
     async def health() -> Response:

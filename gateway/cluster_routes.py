@@ -4,23 +4,21 @@ import grpc
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
-from cluster_api.config import Config
 from gateway.admin_routes import admin_routes
 from gateway.auth import ANY_KEY
-from gateway.cluster_view import ClusterView
+from gateway.cluster_view import describe_cluster
 from gateway.dashboard.routes import dashboard_routes
 from gateway.errors import error_response
 from gateway.relay import Relay
 
 
-def cluster_routes(config: Config, relay: Relay) -> APIRouter:
-    """Call it on the event loop."""
-    routes, whole = APIRouter(), ClusterView(config, relay)
+def cluster_routes(relay: Relay) -> APIRouter:
+    routes = APIRouter()
     routes.include_router(admin_routes(relay))
 
     @routes.get("/v1/cluster", dependencies=[ANY_KEY])
     async def cluster() -> Response:
-        return JSONResponse(await whole.describe())
+        return JSONResponse(await describe_cluster(relay))
 
     @routes.get("/ready")
     async def ready() -> Response:
@@ -32,5 +30,5 @@ def cluster_routes(config: Config, relay: Relay) -> APIRouter:
             return error_response(503, "no decode worker is ready")
         return Response()
 
-    routes.include_router(dashboard_routes(relay, whole))
+    routes.include_router(dashboard_routes(relay))
     return routes

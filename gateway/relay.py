@@ -19,6 +19,7 @@ from cluster_api.proto import router_pb2
 from cluster_api.proto.generation_pb2 import Error, GenerateRequest, Output
 from cluster_api.proto.router_pb2_grpc import RouterStub
 from cluster_api.tokens import Token, read_tokens
+from gateway.greeter import RouterGreeter
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Relay:
         """`deliver` gets each request's outputs until one has a finish, or it is cancelled."""
         addresses = config.gateway.routers or [join_address(config.host, config.router_port)]
         self._stubs = [RouterStub(open_channel(config, address)) for address in addresses]
+        self.greeter = RouterGreeter(config, dict(zip(addresses, self._stubs, strict=True)))
         random.shuffle(self._stubs)  # so that gateways spread over the routers
         self.stub = self._stubs[0]
         """Of the router in use."""
@@ -91,6 +93,7 @@ class Relay:
 
     def close(self) -> None:
         self._task.cancel()
+        self.greeter.close()
 
     async def _keep(self) -> None:
         for stub in cycle(self._stubs):

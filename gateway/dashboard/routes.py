@@ -12,7 +12,7 @@ from google.protobuf.json_format import MessageToDict
 
 from cluster_api.proto.activity_pb2 import GetActivityRequest
 from gateway.auth import ADMIN_KEY, ANY_KEY
-from gateway.cluster_view import ClusterView
+from gateway.cluster_view import describe_cluster
 from gateway.errors import ApiError
 from gateway.relay import Relay
 
@@ -29,7 +29,7 @@ _HEADERS = {
 }
 
 
-def dashboard_routes(relay: Relay, view: ClusterView) -> APIRouter:
+def dashboard_routes(relay: Relay) -> APIRouter:
     routes = APIRouter()
     assets = {
         file.name: (file.read_bytes(), _TYPES[suffix])
@@ -56,7 +56,7 @@ def dashboard_routes(relay: Relay, view: ClusterView) -> APIRouter:
     async def activity() -> Response:
         try:
             cluster, seen = await asyncio.gather(
-                view.describe(), relay.stub.GetActivity(GetActivityRequest(), timeout=2)
+                describe_cluster(relay), relay.stub.GetActivity(GetActivityRequest(), timeout=2)
             )
         except grpc.aio.AioRpcError:
             raise ApiError(503, "no router answers") from None
@@ -68,7 +68,7 @@ def dashboard_routes(relay: Relay, view: ClusterView) -> APIRouter:
     @routes.get("/v1/targets", dependencies=[ANY_KEY])
     async def targets(request: Request) -> Response:
         """For Prometheus's `http_sd_configs`, which keeps its last list while this fails."""
-        cluster = await view.describe()
+        cluster = await describe_cluster(relay)
         urls = [*cluster["metrics_urls"], *(each["metrics_url"] for each in cluster["routers"])]
         gateways = [each["address"] for each in cluster["gateways"]]
         if len(gateways) == 1:  # the address that was asked is known to reach it

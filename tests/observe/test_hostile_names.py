@@ -73,7 +73,7 @@ async def serve(config, worker_port, started):
     await worker.start()
     relay, app = Relay(config, lambda outputs: None), FastAPI()
     guard_app(app, config)
-    app.include_router(cluster_routes(config, relay))
+    app.include_router(cluster_routes(relay))
     server = uvicorn.Server(uvicorn.Config(app, port=config.port, log_config=None))
     started.set_result(server)
     serving, number = asyncio.create_task(server.serve()), 0

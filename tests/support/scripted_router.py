@@ -12,6 +12,7 @@ from cluster_api.keys import unpack_tokens
 from cluster_api.outbox import Outbox
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto import router_pb2, router_pb2_grpc
+from cluster_api.proto.roster_pb2 import ComponentStatus
 from cluster_api.tokens import is_bare, pack_outputs
 from k3_cpu.checkpoints.vocabulary import CLOSE, END_OF_MESSAGE, OPEN, SEP, control_id
 from tests.support.cluster import HOST, START_SECONDS, component, free_port, wait_for
@@ -84,7 +85,9 @@ class ScriptedRouter(router_pb2_grpc.RouterServicer):
         return router_pb2.Cluster(workers=[{"id": "d", "role": "decode", "state": "ready"}])
 
     async def Greet(self, request, context):
-        return type(request)(role="router", address=f"{HOST}:{self.port}", state="ready")
+        address = f"{HOST}:{self.port}"
+        url = f"http://{address}/metrics"
+        return ComponentStatus(role="router", address=address, state="ready", metrics_url=url)
 
     async def Relay(self, request_iterator, context):
         outbox, tasks = Outbox(), {}
