@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -45,11 +46,17 @@ def plan(
 ) -> None:
     """Find the prefill workers, decode workers and pool that traffic needs, by simulation."""
     from baton.bench.workload import scale_time
+    from baton.simulation import report
     from baton.simulation.planner import Planner
     from baton.simulation.plots import plot_advice
-    from baton.simulation.report import advice_as_dict, advice_in_words, summary_table
-    from baton.simulation.results import SimulationTargets
-    from baton.simulation.scenario import Scenario, choose_hardware, fit_clients, read_sessions
+    from baton.simulation.results import SimulationSummary, SimulationTargets
+    from baton.simulation.scenario import (
+        ClusterShape,
+        Scenario,
+        choose_hardware,
+        fit_clients,
+        read_sessions,
+    )
 
     file_format = plot.suffix[1:].lower()
     if file_format not in ("png", "svg", "pdf") or not plot.parent.is_dir():
@@ -63,13 +70,25 @@ def plan(
     scenario = Scenario(clients, hardware, targets, config, concurrency)
     # Two workers for each open session leave nothing to wait for.
     most = min(max_workers, 2 * min(len(clients), concurrency or len(clients)))
-    advice, picture = Planner(scenario.run_in_view, attainment).advise(most), io.BytesIO()
+
+    def run(shape: ClusterShape) -> SimulationSummary:
+        summary = scenario.run_in_view(shape)
+        print(f"Tried {report.describe_trial(shape, summary)}", file=sys.stderr, flush=True)
+        return summary
+
+    advice, picture = Planner(run, attainment, scenario.count_gpus).advise(most), io.BytesIO()
     if as_json:
-        print(json.dumps({**scenario.describe(), **advice_as_dict(advice), "plot": str(plot)}))
+        print(
+            json.dumps({**scenario.describe(), **report.advice_as_dict(advice), "plot": str(plot)})
+        )
     else:
-        print(advice_in_words(advice, attainment))
+        print(report.advice_in_words(advice, attainment))
         if shapes := [shape for shape in (advice.disaggregated, advice.colocated) if shape]:
-            Console().print(summary_table({str(shape): advice.trials[shape] for shape in shapes}))
+            Console().print(
+                report.summary_table({str(shape): advice.trials[shape] for shape in shapes})
+            )
+        given = f"learnt by {url}" if url else hardware_file and f"from {hardware_file}"
+        print(report.assumptions_in_words(scenario, given or "assumed for B300s, not measured"))
         print(f"Plot: {plot}")
     plot_advice(advice, attainment, picture, file_format)
     try:

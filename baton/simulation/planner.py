@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import sqrt
+from operator import attrgetter
 
 from baton.simulation.results import SimulationSummary
 from baton.simulation.scenario import ClusterShape
@@ -10,6 +12,8 @@ UNLIMITED_POOL_BYTES = 1 << 60
 _PREFILL_SHARES = (1 / 3, 1 / 6, 1 / 2)
 _POOL_SIZES = (0, *(1 << power for power in range(28, 51)))
 
+GpuCounter = Callable[[ClusterShape], int]
+
 
 @dataclass(frozen=True)
 class Advice:
@@ -17,12 +21,33 @@ class Advice:
     colocated: ClusterShape | None
     """Either is None if no size within the limit meets the targets."""
     trials: dict[ClusterShape, SimulationSummary]
+    count_gpus: GpuCounter
 
     @property
     def best(self) -> ClusterShape | None:
-        """Fewer workers, and then more requests within the targets. Colocated wins a tie."""
+        """Fewer GPUs, and then more requests within the targets. Colocated wins a tie."""
         shapes = filter(None, (self.colocated, self.disaggregated))
-        return min(shapes, key=lambda s: (s.num_workers, -self.trials[s].attainment), default=None)
+        return min(
+            shapes, key=lambda s: (self.count_gpus(s), -self.trials[s].attainment), default=None
+        )
+
+    @property
+    def rival(self) -> ClusterShape | None:
+        """The best that the other kind of cluster did with no more GPUs than `best`."""
+        if (best := self.best) is None:
+            return None
+        others = (s for s in self.trials if bool(s.num_prefill) != bool(best.num_prefill))
+        affordable = (s for s in others if self.count_gpus(s) <= self.count_gpus(best))
+        return max(affordable, key=lambda s: self.trials[s].attainment, default=None)
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether `best` leads its rival by two standard errors of a sample of this size."""
+        if (best := self.best) is None or (rival := self.rival) is None:
+            return best is not None
+        ours, theirs = self.trials[best], self.trials[rival]
+        variance = sum(each.attainment * (1 - each.attainment) for each in (ours, theirs))
+        return ours.attainment - theirs.attainment > 2 * sqrt(variance / ours.num_requests)
 
 
 class Planner:
@@ -31,16 +56,26 @@ class Planner:
     It assumes that more workers, or a larger pool, never do worse.
     """
 
-    def __init__(self, run: Callable[[ClusterShape], SimulationSummary], attainment: float) -> None:
-        self._run, self._attainment = run, attainment
+    def __init__(
+        self,
+        run: Callable[[ClusterShape], SimulationSummary],
+        attainment: float,
+        count_gpus: GpuCounter = attrgetter("num_workers"),
+    ) -> None:
+        self._run, self._attainment, self._count_gpus = run, attainment, count_gpus
         self._trials: dict[ClusterShape, SimulationSummary] = {}
 
     def advise(self, max_workers: int) -> Advice:
         colocated = self._smallest(self._colocated, 1, 1 + max_workers // 16, max_workers)
         guess = colocated.num_workers if colocated else max_workers
         split = self._smallest(self._disaggregated, 2, max(2, guess), max_workers)
+        # Each kind at the other's size, by which to tell whether the difference is clear.
+        if split:
+            self._colocated(split.num_workers)
+        if colocated and colocated.num_workers > 1:
+            self._disaggregated(colocated.num_workers)
         split, colocated = (s and self._with_least_pool(s) for s in (split, colocated))
-        return Advice(split, colocated, self._trials)
+        return Advice(split, colocated, self._trials, self._count_gpus)
 
     def _meets(self, shape: ClusterShape) -> bool:
         if shape not in self._trials:

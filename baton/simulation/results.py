@@ -59,13 +59,18 @@ class SimulationSummary:
     """Of the answered requests, the share whose reuse the router predicted to the token."""
     local_share: float
     moved_bytes: int
+    num_late_first_tokens: int = 0
+    num_slow_answers: int = 0
+    """Of the answered requests, those that missed each target."""
+    num_incurable: int = 0
+    """Requests that would miss a target even alone on a worker, with a perfect cache."""
 
     def as_dict(self) -> dict[str, object]:
         return asdict(self)
 
 
 def summarise(
-    outcomes: Sequence[SimulatedOutcome], targets: SimulationTargets
+    outcomes: Sequence[SimulatedOutcome], targets: SimulationTargets, num_incurable: int = 0
 ) -> SimulationSummary:
     pairs = [(o, o.placement) for o in outcomes if o.placement and o.ended_at < float("inf")]
     served, count = [o for o, _ in pairs], max(1, len(pairs))
@@ -87,4 +92,9 @@ def summarise(
         / count,
         local_share=sum(p.prefill_worker == p.decode_worker for _, p in pairs) / count,
         moved_bytes=sum(o.moved_bytes for o in served),
+        num_late_first_tokens=sum(
+            o.first_token_seconds > targets.first_token_seconds for o in served
+        ),
+        num_slow_answers=sum(o.inter_token_seconds > targets.inter_token_seconds for o in served),
+        num_incurable=num_incurable,
     )

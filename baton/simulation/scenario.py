@@ -15,7 +15,12 @@ from baton.simulation.cluster import ClusterSetup, SimulatedCluster
 from baton.simulation.hardware import Hardware, measured_hardware, read_hardware
 from baton.simulation.policies import Policy
 from baton.simulation.replay import SimulatedClient, make_clients, replay
-from baton.simulation.results import SimulationSummary, SimulationTargets, summarise
+from baton.simulation.results import (
+    SimulatedOutcome,
+    SimulationSummary,
+    SimulationTargets,
+    summarise,
+)
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 
@@ -66,7 +71,20 @@ class Scenario:
     ) -> SimulationSummary:
         sizes = shape.num_prefill, shape.num_decode, shape.pool_bytes
         cluster = SimulatedCluster(ClusterSetup(*sizes, policy, self.hardware, self.config))
-        return summarise(replay(cluster, self.clients, self.concurrency, on_request), self.targets)
+        outcomes = replay(cluster, self.clients, self.concurrency, on_request)
+        return summarise(outcomes, self.targets, sum(map(self._is_incurable, outcomes)))
+
+    def count_gpus(self, shape: ClusterShape) -> int:
+        prefill, decode = self.hardware.prefill, self.hardware.decode
+        return shape.num_prefill * prefill.num_ranks + shape.num_decode * decode.num_ranks
+
+    def _is_incurable(self, outcome: SimulatedOutcome) -> bool:
+        start, end = outcome.num_ideal_cached_tokens, outcome.num_prompt_tokens
+        machines, speed = (self.hardware.prefill, self.hardware.decode), self.hardware.decode.speed
+        prefill = min(each.speed.prefill_seconds(start, end, each.step_tokens) for each in machines)
+        gap = (speed.step + speed.stream_seconds(1, end)) * (outcome.num_output_tokens > 1)
+        is_late = prefill + self.hardware.frontend_seconds > self.targets.first_token_seconds
+        return is_late or gap > self.targets.inter_token_seconds
 
     def run_in_view(self, shape: ClusterShape, policy: Policy = Policy.BATON) -> SimulationSummary:
         """With a progress bar, if standard error is a terminal."""

@@ -1,7 +1,8 @@
 """`baton simulate` and `baton plan`, and the planner's search."""
 
 import json
-from types import SimpleNamespace
+import re
+from dataclasses import replace
 
 import pytest
 import typer
@@ -11,6 +12,7 @@ from baton.commands import plan, simulate
 from baton.simulation.hardware import read_hardware
 from baton.simulation.planner import Planner
 from baton.simulation.report import advice_in_words
+from baton.simulation.results import SimulationTargets, summarise
 from baton.simulation.scenario import ClusterShape
 from cluster_api.errors import UserError
 
@@ -87,21 +89,44 @@ def test_light_traffic_is_advised_one_colocated_worker_with_a_plot(tmp_path):
 
 def test_targets_that_no_cluster_meets_fail_the_plan(tmp_path):
     run = invoke(plan, f"--plot={tmp_path / 'plan.svg'}", "--inter-token-target=0.001")
-    assert run.exit_code == 1 and "Relax the targets" in run.stdout
+    assert run.exit_code == 1 and "Relax the targets." in run.stdout
+    assert re.search(r"Of (\d+) requests .*: 0 late first tokens, \1 slow answers", run.stdout)
+    assert re.search(r"Of (\d+) requests .*\nNo size cures \1 of the misses", run.stdout)
+
+
+def test_a_plan_shows_its_progress_its_gpus_and_its_assumptions(tmp_path):
+    run = invoke(plan, f"--plot={tmp_path / 'plan.svg'}")
+    assert (
+        "Tried 1 colocated" in run.stderr and "1 prefill + 1 decode workers, 16 GPUs" in run.stdout
+    )
+    assert "assumed for B300s, not measured" in run.stdout
+
+
+def reaching(attainment):
+    return replace(summarise([], SimulationTargets(1, 1)), attainment=attainment, num_requests=502)
+
+
+@pytest.mark.parametrize(("num_fewer_good", "is_clear"), [(4, False), (40, True)])
+def test_a_lead_of_a_few_requests_is_no_clear_difference(num_fewer_good, is_clear):
+    def run(shape):
+        return reaching((454 - num_fewer_good * (not shape.num_prefill)) / 502)
+
+    assert Planner(run, 0.9).advise(8).is_clear == is_clear
 
 
 @pytest.mark.parametrize(
     ("num_colocated", "best", "verdict"),
     [
         (50, ClusterShape(10, 20, 1 << 40), "Disaggregation does better"),
-        (30, ClusterShape(0, 30, 1 << 40), "A colocated deployment"),
+        (29, ClusterShape(0, 29, 1 << 40), "A colocated deployment"),
+        (30, ClusterShape(0, 30, 1 << 40), "No clear difference"),
     ],
 )
 def test_the_planner_finds_the_fewest_workers_and_the_least_pool(num_colocated, best, verdict):
     def run(shape):
         is_split_enough = shape.num_prefill >= 10 and shape.num_decode >= 20
         is_enough = is_split_enough if shape.num_prefill else shape.num_decode >= num_colocated
-        return SimpleNamespace(attainment=float(is_enough and shape.pool_bytes >= 10**12))
+        return reaching(float(is_enough and shape.pool_bytes >= 10**12))
 
     advice = Planner(run, 0.9).advise(256)
     assert advice.best == best and verdict in advice_in_words(advice, 0.9)
