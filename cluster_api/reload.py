@@ -11,7 +11,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from cluster_api.access import check_exposure
 from cluster_api.config import Config
 from cluster_api.config.load import KEY_FILES, ConfigSource
 from cluster_api.config.security import SecurityConfig
@@ -53,7 +52,7 @@ class ConfigReloader:
         say: Callable[[int, str], object] = logger.log,
     ) -> None:
         """`prepare` adds to the first configuration. `say` takes a log level. Raises UserError."""
-        self._source, self._component, self._say = source, component, say
+        self._source, self._has_router, self._say = source, component == "router", say
         self.hangups = HangupListener()
         self._first = source.load()
         self.config = prepare(self._first)
@@ -104,12 +103,11 @@ class ConfigReloader:
             raise UserError("it would leave no API key; only a restart opens a cluster")
         if old.admin_key and not new.admin_key:
             raise UserError("it would leave no admin key; only a restart removes that")
-        try:
-            check_exposure(config, self._component)
-        except UserError:
-            raise UserError(
-                "the first API key needs a restart, since no security.cluster_secret is in use"
-            ) from None
+        # The router would then refuse its gateways, or take anyone for one.
+        gains_tenants = new.all_tenants and not old.all_tenants
+        gains_admin = new.admin_key and not old.admin_key
+        if (gains_tenants or gains_admin) and not new.cluster_secret and self._has_router:
+            raise UserError("a first key needs a restart, as no security.cluster_secret is in use")
 
     def _read_mounts(self) -> list[object]:
         file, folder = self._source.file, self._first.security.keys_path

@@ -85,10 +85,11 @@ def test_a_bad_file_changes_nothing_and_shows_no_key(followed, text, cause):
     assert (followed.applied, followed.keys) == ([], ["old"])
 
 
-def test_keys_are_not_turned_on_while_anyone_could_pose_as_a_gateway(tmp_path):
+@pytest.mark.parametrize("name", ["api_key", "admin_key"])
+def test_keys_are_not_turned_on_while_anyone_could_pose_as_a_gateway(tmp_path, name):
     followed = Followed(tmp_path / "a.yaml", {})
-    followed.hang_up({"security": {"api_key": "new"}})
-    assert followed.keys == [] and "needs a restart" in followed.said[0]
+    followed.hang_up({"security": {name: "new"}})
+    assert followed.applied == [] and "needs a restart" in followed.said[0]
 
 
 def test_an_edit_in_place_waits_for_the_signal_and_a_swapped_link_does_not(followed):
