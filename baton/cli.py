@@ -11,6 +11,7 @@ from typer.models import CommandInfo
 
 from baton import commands
 from cluster_api.errors import UserError
+from cluster_api.file_limit import raise_file_limit
 
 ERROR_PREFIX = "baton: error: "
 _GROUPS = {
@@ -67,6 +68,7 @@ def _common_options(
 
 
 def main() -> None:
+    raise_file_limit()
     try:
         build_app()(prog_name="baton")
     except UserError as error:

@@ -6,6 +6,7 @@ vLLM's own checks of a request leave these out. Its CPU and GPU runners share th
 
 import math
 from collections.abc import Sized
+from copy import copy
 from typing import Any
 
 MAX_COUNTS = {"allowed_token_ids": 1024, "logit_bias": 1024, "stop_token_ids": 128}
@@ -36,6 +37,13 @@ def check_sizes(params: Any) -> None:
     detection = params.repetition_detection
     if detection and detection.max_pattern_size > _MAX_PATTERN_TOKENS:
         raise ValueError(f"repetition_detection: max_pattern_size is over {_MAX_PATTERN_TOKENS}")
+
+
+def without_grammar(params: Any) -> Any:
+    """For vLLM's input processor, which would parse the grammar with no limit on time."""
+    plain = copy(params)
+    plain.structured_outputs = None
+    return plain
 
 
 def fit_to_runner(params: Any, num_free_tokens: int) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from cluster_api.fork_server import ForkServer
 from cluster_api.telemetry import serve_metrics
 from engine_host.host import EngineHost
 from engine_host.profile import RoleProfile
@@ -35,6 +36,7 @@ def run_worker(
     flags: Sequence[str],
 ) -> None:
     os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
+    forks = ForkServer(config.worker.grammar_seconds)
     metrics_url = serve_metrics(config, config.worker.metrics_port)
     worker_id = f"{config.worker.name or profile.role}-{secrets.token_hex(4)}"
     try:
@@ -56,7 +58,7 @@ def run_worker(
             vllm_metrics = VllmMetrics(engine.vllm_config)
             engine.add_observer(vllm_metrics)
             engine.snapshots.add_observer(vllm_metrics)
-        builder = RequestBuilder(config, engine, load_roles(engine))
+        builder = RequestBuilder(config, engine, load_roles(engine), forks)
         host = EngineHost(config, engine, hello, builder.prepare, policy.observe)
         started = time.monotonic()
         host.warm_up()

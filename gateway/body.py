@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from cluster_api.config.gateway import GatewayConfig, Limits
 from gateway.errors import ApiError
+from gateway.open_requests import OpenRequest, OpenRequests
 
 Body = dict[str, Any]
 
@@ -17,7 +18,9 @@ _SURROGATES = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)",
 _CONTAINERS = frozenset((dict, list))
 
 
-async def read_body(request: Request, config: GatewayConfig) -> bytes:
+async def read_body(
+    request: Request, config: GatewayConfig, requests: OpenRequests, held: OpenRequest
+) -> bytearray:
     headers, limit = request.headers, config.limits.body_bytes
     # A web page can post other types to loopback without the browser asking first.
     if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
@@ -27,20 +30,38 @@ async def read_body(request: Request, config: GatewayConfig) -> bytes:
     too_large = f"the body is too large: the limit is {limit} bytes (gateway.limits.body_bytes)"
     if int(headers.get("content-length", 0)) > limit:
         raise ApiError(413, too_large)
-    chunks, size, loop = [], 0, asyncio.get_running_loop()
+    data, loop = bytearray(), asyncio.get_running_loop()
+    failure = None
+
+    def give_way() -> None:
+        nonlocal failure
+        problem = "too many large bodies are here at once (gateway.limits.all_bodies_bytes)"
+        failure = ApiError(429, problem, retry_after_seconds=1)
+        data.clear()
+        if not stall.expired():
+            stall.reschedule(0)
+
     try:
         async with asyncio.timeout(config.stall_seconds) as stall:
-            async for chunk in request.stream():
-                chunks.append(chunk)
-                if (size := size + len(chunk)) > limit:
-                    raise ApiError(413, too_large)
-                stall.reschedule(loop.time() + config.stall_seconds)
+            with requests.uploading(held, give_way):
+                async for chunk in request.stream():
+                    if len(data) + len(chunk) > limit:
+                        raise ApiError(413, too_large)
+                    data += chunk
+                    requests.add(held, len(chunk))
+                    if failure:
+                        raise failure
+                    stall.reschedule(loop.time() + config.stall_seconds)
     except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, "the body stopped arriving") from None
-    return b"".join(chunks)
+        data.clear()  # the error's traceback would keep it until a collection
+        raise failure or ApiError(408, "the body stopped arriving") from None
+    except ApiError:
+        data.clear()
+        raise
+    return data
 
 
-def parse_body(data: bytes, limits: Limits) -> Body:
+def parse_body(data: bytes | bytearray, limits: Limits) -> Body:
     most, num_openers = limits.json_values, data.count(b"[") + data.count(b"{")
     if len(data) > most and num_openers + data.count(b",") > most:
         raise ApiError(413, f"the body has over {most} JSON values (gateway.limits.json_values)")
@@ -72,7 +93,7 @@ def _is_deeper(value: Any, depth: int) -> bool:
     return bool(level)
 
 
-def _load(data: bytes) -> Any:
+def _load(data: bytes | bytearray) -> Any:
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError as error:

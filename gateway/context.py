@@ -31,6 +31,7 @@ class RequestContext:
     usage: RequestUsage = field(default_factory=RequestUsage)
     ignored: set[str] = field(default_factory=set)
     """What the client sent that has no effect. It is told in a header."""
+    num_body_bytes: int = 0
     num_choices: int = 1
     """Of a chat. Each carries its own copy of the images."""
     num_inline_tools: int = 0

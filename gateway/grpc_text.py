@@ -1,7 +1,9 @@
 """`baton.v1.Text`. Each call becomes a chat completion, so keys, limits and usage are HTTP's."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -16,6 +18,8 @@ from cluster_api.proto.text_pb2_grpc import TextServicer, add_TextServicer_to_se
 from gateway.frontend import ApiPath
 from gateway.local_call import post_locally
 
+Drain = Callable[[], Awaitable[None]]
+
 _PASSED_HEADERS = "authorization", "x-api-key", "x-request-id", "traceparent"
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -29,9 +33,10 @@ _CODES = {
 
 
 @asynccontextmanager
-async def serving_text(config: Config, app: ASGIApp) -> AsyncIterator[None]:
+async def serving_text(config: Config, app: ASGIApp) -> AsyncIterator[Drain]:
+    """Yields a way to refuse new calls, and wait for the running ones."""
     if config.gateway.grpc_port is None:
-        yield
+        yield partial(asyncio.sleep, 0)
         return
     options = {
         "grpc.max_receive_message_length": config.gateway.limits.body_bytes,
@@ -41,7 +46,7 @@ async def serving_text(config: Config, app: ASGIApp) -> AsyncIterator[None]:
     add_TextServicer_to_server(TextService(app, config.model_name), server)
     await server.start()
     try:
-        yield
+        yield partial(server.stop, config.gateway.drain_seconds + 1)
     finally:
         await server.stop(None)
 

@@ -18,6 +18,7 @@ import uvloop
 
 from cluster_api.channels import check_certificate
 from cluster_api.errors import UserError
+from cluster_api.fork_server import ForkServer
 from cluster_api.reload import POLL_SECONDS, ConfigReloader
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,8 @@ def serve_gateway(reloader: ConfigReloader, flags: Sequence[str]) -> None:
     if config.security.tls.http:
         check_certificate(config.security.tls)
     if config.gateway.processes == 1:
-        uvloop.run(_load_server(reloader, flags)())
+        serve = _load_server(reloader, flags)
+        uvloop.run(serve(ForkServer(config.worker.grammar_seconds)))
         return
     with tempfile.TemporaryDirectory(prefix="baton-metrics-") as folder:
         # Before any metric exists, so that each process's /metrics counts for all of them.
@@ -42,14 +44,18 @@ def serve_gateway(reloader: ConfigReloader, flags: Sequence[str]) -> None:
 def _load_server(
     reloader: ConfigReloader, flags: Sequence[str]
 ) -> Callable[..., Coroutine[Any, Any, None]]:
-    """Imports vLLM and creates the metrics. The result serves, and takes `on_ready`."""
+    """Imports vLLM and creates the metrics. The result serves, given a fork server."""
     from gateway.server import serve
     from gateway.vllm_adapter.flags import parse_flags
     from gateway.vllm_adapter.frontend import build_frontend
 
     config = reloader.config
     args = parse_flags(config, flags)
-    return partial(serve, reloader, partial(build_frontend, config.gateway, args))
+
+    async def serve_with(forks: ForkServer, *on_ready: Callable[[], object]) -> None:
+        await serve(reloader, partial(build_frontend, config.gateway, args, forks), *on_ready)
+
+    return serve_with
 
 
 def _keep_processes(reloader: ConfigReloader, flags: Sequence[str]) -> None:
@@ -61,18 +67,21 @@ def _keep_processes(reloader: ConfigReloader, flags: Sequence[str]) -> None:
             if process.is_alive():
                 os.kill(process.pid, signal.SIGHUP)
 
-    async def serve_as_child(ready: Any) -> None:
+    async def serve_as_child(forks: ForkServer, ready: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         children.clear()
         reloader.hangups.detach()
         parent, loop = multiprocessing.parent_process(), asyncio.get_running_loop()
         assert parent is not None
         loop.add_reader(parent.sentinel, os._exit, 1)  # the parent was killed
-        await serve(ready.set)
+        await serve(forks, ready.set)
+
+    def run_child(ready: Any) -> None:
+        uvloop.run(serve_as_child(ForkServer(config.worker.grammar_seconds), ready))
 
     def start() -> None:
         ready = _FORK.Event()
-        process = _FORK.Process(target=lambda: uvloop.run(serve_as_child(ready)))
+        process = _FORK.Process(target=run_child, args=[ready])
         process.start()
         children[process.sentinel] = process, ready
 

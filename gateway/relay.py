@@ -62,6 +62,7 @@ class Relay:
         self._model_identity: dict[str, str] = {}
         self._open: dict[str, _RelayedRequest] = {}
         self._lost_at = time.monotonic()
+        self._why_ended = ""
         self._task = asyncio.create_task(self._keep())
 
     def announce(self, model_identity: dict[str, str]) -> None:
@@ -71,6 +72,9 @@ class Relay:
             self._outbox.put(model_identity)
 
     def submit(self, request: GenerateRequest) -> None:
+        if self._why_ended:
+            self._deliver([error_output(request.request_id, Error.UNAVAILABLE, self._why_ended)])
+            return
         now = time.monotonic()
         if self._outbox is None and now - self._lost_at > self._failover_seconds:
             self._deliver([_unavailable(request.request_id)])
@@ -86,6 +90,13 @@ class Relay:
     def cancel(self, request_id: str) -> None:
         if self._open.pop(request_id, None) and self._outbox is not None:
             self._outbox.put(request_id)
+
+    def end_requests(self, why: str) -> None:
+        """Every open request, and every later one, ends with this error."""
+        self._why_ended, request_ids = why, list(self._open)
+        for request_id in request_ids:
+            self.cancel(request_id)
+        self._deliver([error_output(each, Error.UNAVAILABLE, why) for each in request_ids])
 
     async def get_cluster(self) -> router_pb2.Cluster:
         """Raises grpc.aio.AioRpcError if no router answers."""

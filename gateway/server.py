@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import socket
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from types import FrameType
@@ -15,17 +17,62 @@ from cluster_api.errors import UserError
 from cluster_api.reload import ConfigReloader
 from gateway.app import build_app
 from gateway.auth import reload_keys
+from gateway.connections import KEEP_ALIVE_SECONDS, Connections, connection_limit
 from gateway.frontend import ApiPath, Frontend
-from gateway.grpc_text import serving_text
+from gateway.grpc_text import Drain, serving_text
 from gateway.observe import ObserveMiddleware
+from gateway.relay import Relay
 from gateway.streams import TokenStreams
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_LAST_EVENT_SECONDS = 0.7
+_BACKLOG = 4096
 
 
 class _HttpServer(uvicorn.Server):
+    """uvicorn's server, with Baton's way of accepting connections and of stopping.
+
+    On a signal it closes its port, and lets running requests finish. Those that are left after
+    `drain_seconds`, or after a SIGINT, end with their protocol's error.
+    """
+
+    def __init__(
+        self,
+        settings: uvicorn.Config,
+        connections: Connections,
+        relay: Relay,
+        drain_seconds: float,
+        drain_text: Drain,
+    ) -> None:
+        super().__init__(settings)
+        self._connections, self._relay, self._drain_seconds = connections, relay, drain_seconds
+        self._drain_text = drain_text
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT:
-            self.config.timeout_graceful_shutdown = 1
-        super().handle_exit(sig, frame)
+            self._drain_seconds = 0
+        if not self.should_exit:  # or uvicorn would cut every connection
+            super().handle_exit(sig, frame)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        (listener,) = sockets or ()
+        await super().startup([])
+        options = {"config": self.config, "server_state": self.server_state, "app_state": {}}
+        self._accepting = asyncio.create_task(self._connections.accept(listener, **options))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._accepting.cancel()
+        started, closing = time.monotonic(), asyncio.gather(super().shutdown(), self._drain_text())
+        if self._drain_seconds and (num_open := len(self.server_state.tasks)):
+            logger.info("stopping: %d requests have %g s to end", num_open, self._drain_seconds)
+        while not closing.done() and time.monotonic() < started + self._drain_seconds:
+            await asyncio.wait([closing], timeout=_POLL_SECONDS)
+        self._relay.end_requests("this gateway is stopping: send the request again")
+        await asyncio.wait([closing], timeout=_LAST_EVENT_SECONDS)
+        self._connections.drop_all()
+        await asyncio.wait([closing], timeout=2 * _POLL_SECONDS)
 
 
 async def serve(
@@ -46,17 +93,22 @@ async def serve(
         log_level="warning",
         lifespan="off",
         ws="none",
-        timeout_keep_alive=75,
-        timeout_graceful_shutdown=config.gateway.drain_seconds,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         ssl_certfile=tls.cert_file if tls.http else None,
         ssl_keyfile=tls.key_file if tls.http else None,
     )
+    settings.load()
+    if (limit := connection_limit(config.gateway.limits)) < config.gateway.limits.connections:
+        logger.warning("the hard limit on open files leaves room for %d connections", limit)
+    connections = Connections(limit, config.gateway.header_seconds, settings.ssl)
     gc.freeze()  # or each full collection would walk all of vLLM
     gc.set_threshold(20_000)  # a long conversation is thousands of objects, and none is a cycle
     listener = _listen(config)
-    async with serving_text(config, observed):
+    async with serving_text(config, observed) as drain_text:
+        drain_seconds = config.gateway.drain_seconds
+        server = _HttpServer(settings, connections, streams.relay, drain_seconds, drain_text)
         on_ready()
-        await _HttpServer(settings).serve([listener])
+        await server.serve([listener])
     reloading.cancel()
 
 
@@ -65,6 +117,7 @@ def _listen(config: Config) -> socket.socket:
         listener = socket.create_server(
             (config.host, config.port),
             family=socket.AF_INET6 if ":" in config.host else socket.AF_INET,
+            backlog=_BACKLOG,
             reuse_port=config.gateway.processes > 1,
         )
     except OSError as error:

@@ -11,6 +11,10 @@ Count = Annotated[int, Field(ge=1)]
 class Limits(Section):
     body_bytes: Count = 64 << 20
     """The size of one request."""
+    all_bodies_bytes: Count = 512 << 20
+    """Of one process's open requests. An upload counts twice, and one body always fits."""
+    connections: Annotated[int, Field(ge=16)] = 16_384
+    """In one process. At this limit, a new one takes the place of an idle one."""
     json_values: Count = 4_000_000
     """The brackets and commas in one request, which bound the time that parsing it takes."""
     nesting: Annotated[int, Field(ge=8, le=200)] = 64
@@ -42,9 +46,11 @@ class GatewayConfig(Section):
     """Above this rate in one process, tokens wait up to 0.1 s and go out several to an event."""
     heartbeat_seconds: Seconds = 5
     """A stream that has been silent for this long gets an empty event."""
+    header_seconds: Seconds = 10
+    """The time that a client has for its TLS handshake and a request's headers."""
     stall_seconds: Seconds = 60
     """A client that sends or reads nothing for this long loses its request."""
-    drain_seconds: Annotated[int, Field(ge=0)] = 2
+    drain_seconds: Annotated[int, Field(ge=0)] = 600
     """How long running requests may go on after SIGTERM. SIGINT ends them within a second."""
     image_domains: list[str] = Field(default_factory=list)
     """The hosts from which image URLs are fetched. With none, only `data:` URLs are taken."""

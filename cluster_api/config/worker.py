@@ -12,6 +12,8 @@ class WorkerConfig(Section):
     """The start of the worker's id, if not its role. The rest changes with every start."""
     weights_id: str | None = None
     """Names the weights, in place of a digest of their files."""
+    grammar_seconds: PositiveInt = 30
+    """The CPU time, over all threads, in which a grammar must compile. Gateways use it too."""
     prompt_graphs: bool = True
     """On a GPU, replay steps with small prompts from CUDA graphs."""
 

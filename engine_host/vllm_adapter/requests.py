@@ -10,13 +10,15 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from cluster_api.config import Config
+from cluster_api.fork_server import ForkServer
 from cluster_api.keys import PrefixKeys, unpack_tokens
 from cluster_api.proto.generation_pb2 import GenerateRequest, Sampling
 from cluster_api.proto.worker_pb2 import Submit
-from cluster_api.sampling import check_sizes, fit_to_runner
+from cluster_api.sampling import check_sizes, fit_to_runner, without_grammar
 from engine_host.roles import PreparedRequest, WorkerRoles
 from engine_host.traces import AttemptArrival
 from engine_host.vllm_adapter.engine import VllmEngine
+from engine_host.vllm_adapter.grammars import GrammarCompiler
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import plan_cuts, plan_rungs
 
@@ -27,7 +29,9 @@ class RequestBuilder:
     It touches nothing that a step does, so a request that it refuses leaves no trace.
     """
 
-    def __init__(self, config: Config, engine: VllmEngine, roles: WorkerRoles) -> None:
+    def __init__(
+        self, config: Config, engine: VllmEngine, roles: WorkerRoles, forks: ForkServer
+    ) -> None:
         self._config, self._core, self._roles = config, engine.core, roles
         self._model = engine.vllm_config.model_config
         self._processor = InputProcessor(
@@ -38,6 +42,8 @@ class RequestBuilder:
         ladder = (256 if is_cpu else 8192) if ladder is None else ladder
         # A GPU's kernel writes one state in a pass, which a rung does not deserve.
         self._exact_ladder, self._loose_ladder = (ladder, 0) if is_cpu else (0, ladder)
+        grammars = engine.core.structured_output_manager
+        grammars.grammar_init = GrammarCompiler(forks, grammars).start  # vLLM takes no other class
         self._decoder = MsgpackDecoder(EngineCoreRequest)
 
     def prepare(self, submit: Submit) -> PreparedRequest:
@@ -106,7 +112,9 @@ class RequestBuilder:
         engine_input = {"type": "token", "prompt_token_ids": prompt.tolist()}
         params = _sampling_params(given.sampling)
         check_sizes(params)
-        core_request = self._processor.process_inputs("", engine_input, params, ("generate",))
+        plain = without_grammar(params)
+        core_request = self._processor.process_inputs("", engine_input, plain, ("generate",))
+        core_request.sampling_params.structured_outputs = params.structured_outputs
         core_request.reasoning_ended = True  # or a grammar would wait for K3 to stop thinking
         return core_request
 

@@ -1,6 +1,5 @@
 """vLLM's `AsyncLLM` over the router."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
 from types import SimpleNamespace
@@ -10,10 +9,11 @@ from vllm.config import VllmConfig
 from vllm.exceptions import GenerationError
 from vllm.v1.engine import async_llm
 
-from cluster_api.sampling import check_sizes
+from cluster_api.sampling import check_sizes, without_grammar
 from gateway.context import CURRENT
 from gateway.vllm_adapter.engine_client import RouterClient
 from gateway.vllm_adapter.errors import from_exception
+from gateway.vllm_adapter.grammar_checks import GrammarChecker
 from gateway.vllm_adapter.k3_parser import K3Detokenizer, K3Vocabulary
 
 
@@ -44,10 +44,11 @@ class GatewayEngine(async_llm.AsyncLLM):
         vllm_config: VllmConfig,
         client: RouterClient,
         renderer: Any,
+        grammars: GrammarChecker,
         k3_vocabulary: K3Vocabulary | None,
     ) -> None:
         """`k3_vocabulary` is given where the gateway's own parser reads chat answers."""
-        self._k3_vocabulary = k3_vocabulary
+        self._grammars, self._k3_vocabulary = grammars, k3_vocabulary
         with supplying(client, renderer):
             super().__init__(vllm_config, None, log_stats=False, log_requests=False)
 
@@ -68,12 +69,12 @@ class GatewayEngine(async_llm.AsyncLLM):
             check_sizes(params)
             if params.structured_outputs:
                 self._place_grammar(params.structured_outputs, options)
-                # Checking a grammar means compiling it, which must not hold up other streams.
-                prompt = await asyncio.to_thread(
-                    self.input_processor.process_inputs,
-                    *(request_id, prompt, params, ("generate",)),
-                    priority=options.get("priority", 0),
+                priority = options.get("priority", 0)
+                grammar = await self._grammars.check(params.structured_outputs)
+                prompt = self.input_processor.process_inputs(
+                    request_id, prompt, without_grammar(params), ("generate",), priority=priority
                 )
+                prompt.sampling_params.structured_outputs = grammar
             queue = await super().add_request(request_id, prompt, params, **options)
         except Exception as error:
             context.failure = from_exception(error)

@@ -6,6 +6,7 @@ from prometheus_client import generate_latest
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from cluster_api.config.gateway import GatewayConfig
+from cluster_api.fork_server import ForkServer
 from gateway.body import Body
 from gateway.context import RequestContext
 from gateway.errors import ApiError
@@ -62,6 +63,8 @@ class VllmFrontend:
         return generate_latest(self._registry)
 
 
-async def build_frontend(config: GatewayConfig, args: Any, streams: TokenStreams) -> Frontend:
+async def build_frontend(
+    config: GatewayConfig, args: Any, forks: ForkServer, streams: TokenStreams
+) -> Frontend:
     """`args` are those of `parse_flags`."""
-    return VllmFrontend(await build_serving(config, args, streams))
+    return VllmFrontend(await build_serving(config, args, forks, streams))

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.renderers.base import BaseRenderer
 
 from cluster_api.config.gateway import GatewayConfig
 from gateway.conversation import Message, images_of, read_conversation
 from gateway.errors import invalid
 from gateway.token_ids import by_largest
+from gateway.vllm_adapter.context_limit import ContextLimit
 
 
-class CheckedRendering(BaseRenderer):
+class CheckedRendering(ContextLimit):
     """Goes before a model's renderer among a class's bases, so that no chat is left unchecked."""
 
     def __init__(self, vllm_config: VllmConfig, tokenizer: Any, config: GatewayConfig) -> None:
@@ -26,6 +26,7 @@ class CheckedRendering(BaseRenderer):
         messages = read_conversation(given, self._gateway_config)
         if not self.model_config.supports_multimodal_inputs and images_of(messages):
             raise invalid("messages", "this model does not take images")
+        await self.check_chat_size(messages, params)
         return await self.render_checked(messages, params)
 
     async def render_checked(self, messages: list[Message], params: Any) -> Any:

@@ -12,11 +12,13 @@ from vllm.tokenizers.registry import cached_tokenizer_from_config, tokenizer_arg
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from cluster_api.config.gateway import GatewayConfig, Limits
+from cluster_api.fork_server import ForkServer
 from cluster_api.model_identity import identify_model
 from gateway.streams import TokenStreams
 from gateway.vllm_adapter.engine import GatewayEngine
 from gateway.vllm_adapter.engine_client import RouterClient
 from gateway.vllm_adapter.flags import frontend_config
+from gateway.vllm_adapter.grammar_checks import GrammarChecker
 from gateway.vllm_adapter.k3_parser import K3Vocabulary, make_parser
 from gateway.vllm_adapter.k3_renderer import K3Renderer
 from gateway.vllm_adapter.renderer import CheckedRendering
@@ -32,7 +34,9 @@ class Serving:
     is_k3: bool
 
 
-async def build_serving(config: GatewayConfig, args: Any, streams: TokenStreams) -> Serving:
+async def build_serving(
+    config: GatewayConfig, args: Any, forks: ForkServer, streams: TokenStreams
+) -> Serving:
     vllm_config = frontend_config(args)
     streams.relay.announce(_identify(vllm_config.model_config))
     renderer, vocabulary = _make_renderer(vllm_config, config), None
@@ -42,7 +46,8 @@ async def build_serving(config: GatewayConfig, args: Any, streams: TokenStreams)
         parses_calls = args.tool_call_parser and args.enable_auto_tool_choice
         if parses_calls or vllm_config.structured_outputs_config.reasoning_parser:
             vocabulary = renderer.vocabulary
-    engine = GatewayEngine(vllm_config, RouterClient(streams), renderer, vocabulary)
+    grammars = GrammarChecker(forks, vllm_config)
+    engine = GatewayEngine(vllm_config, RouterClient(streams), renderer, grammars, vocabulary)
     handlers = State()
     await init_app_state(engine, handlers, args, ("generate",))
     if vocabulary:

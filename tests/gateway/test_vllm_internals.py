@@ -5,6 +5,7 @@ vLLM is imported inside the tests, so that collecting them costs the logic-only 
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import pytest
@@ -47,6 +48,17 @@ class InProcessGateway:
         return MsgpackDecoder(EngineCoreRequest).decode(frames)
 
 
+class WithoutForking:
+    """In place of a `ForkServer`, since this process has threads."""
+
+    def set_up(self, make_handler):
+        self._make_handler = make_handler
+
+    def call(self, argument, is_abandoned):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._make_handler(), argument)
+
+
 @asynccontextmanager
 async def open_gateway(*flags):
     from gateway.vllm_adapter.flags import parse_flags
@@ -56,7 +68,7 @@ async def open_gateway(*flags):
         config = Config(gateway={"routers": [f"{HOST}:{router.port}"]})
         own = find_model("k3-mini", with_weights=False).frontend_flags()
         args, streams = parse_flags(config, [*own, *flags]), TokenStreams(config)
-        serving = await build_serving(config.gateway, args, streams)
+        serving = await build_serving(config.gateway, args, WithoutForking(), streams)
         try:
             yield InProcessGateway(router, serving)
         finally:

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
+import psutil
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
@@ -25,7 +26,8 @@ from cluster_api.proto.router_pb2_grpc import RouterStub
 from k3_cpu.checkpoints.vocabulary import END_OF_MESSAGE, control_id
 from k3_cpu.plugin import has_gpu
 from tests.support.answers import prompt_of
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, wait_for
+from tests.support.greedy_clients import costly_grammars
 from tests.support.wide_model import K3_VOCAB_SIZE as VOCAB
 from tests.support.wide_model import write_wide_model
 
@@ -274,3 +276,18 @@ def draw_mixtures(served):
 def test_a_value_past_the_runners_limit_is_clamped_or_named(wide, protocol, fields, status, said):
     answer = ask(wide, protocol, fields)
     assert answer[0] == status and said in answer[1]
+
+
+@pytest.mark.skipif(has_gpu(), reason="many cores would compile them before they are seen")
+def test_costly_grammars_hold_up_no_other_and_stop_with_their_clients(wide):
+    (worker,) = (psutil.Process(each["pid"]) for each in wide.workers("decode"))
+    others = set(worker.children(recursive=True))
+
+    def compilers():
+        return set(worker.children(recursive=True)) - others
+
+    with costly_grammars(wide.port, 2):
+        wait_for(lambda: len(compilers()) == 2, 60, "both compilations")
+        assert ask(wide, "grpc", {"json_schema": '{"enum": ["other"]}'})[0] == 200
+        wait_for(compilers, 1, "a compilation that still runs")
+    wait_for(lambda: not compilers(), 5, "the compilations to stop")

@@ -59,6 +59,7 @@ class EngineRig:
 
         from baton.models import find_model
         from cluster_api.config import load_config
+        from cluster_api.fork_server import ForkServer
         from decode_worker.policy import StreamFirstPolicy
         from decode_worker.profile import DECODE
         from decode_worker.roles import load_roles
@@ -68,9 +69,9 @@ class EngineRig:
 
         self.config = load_config(None, settings, {})
         flags = [*find_model(self.config.model).engine_flags(), *flags]
-        policy = StreamFirstPolicy(self.config.decode)
+        policy, forks = StreamFirstPolicy(self.config.decode), ForkServer(cpu_seconds=30)
         self.engine = VllmEngine(build_vllm_config(self.config, DECODE, flags), policy, "rig")
-        self.builder = RequestBuilder(self.config, self.engine, load_roles(self.engine))
+        self.builder = RequestBuilder(self.config, self.engine, load_roles(self.engine), forks)
         self.scheduler, self.snapshots = self.engine.core.scheduler, self.engine.snapshots
         if has_kv_transfer_group():  # or the ranks are other processes
             self.worker = get_kv_transfer_group().worker
