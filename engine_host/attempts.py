@@ -23,6 +23,9 @@ class EngineAttempts:
     def of_session(self, session: RouterSession) -> list[str]:
         return [i for i, attempt in self._attempts.items() if attempt.session is session]
 
+    def unanswered(self) -> set[str]:
+        return {i for i, attempt in self._attempts.items() if not attempt.has_answered}
+
     def submit(self, session: RouterSession, prepared: PreparedRequest) -> None:
         attempt = EngineAttempt(session, prepared, AttemptTrace(prepared.arrival, prepared.state))
         if pull := prepared.state.pull:

@@ -18,6 +18,7 @@ from engine_host.probes import canary_probe, measure_canary, to_canary, warm_up_
 from engine_host.reporter import HEARTBEAT_SECONDS, Reporter
 from engine_host.roles import Prepare
 from engine_host.session import RouterSession
+from engine_host.suspects import RecentSteps
 from engine_host.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 # While requests only wait. A pull in this process wakes the loop; a rank in another cannot.
 _POLL_SECONDS = 0.02
 _RANK_POLL_SECONDS = 0.002
+_LAST_WORD_SECONDS = 0.2  # for the gRPC thread to send a report before the process ends
 
 
 class EngineHost:
@@ -53,6 +55,8 @@ class EngineHost:
         self._drain: Drain | None = None
         self._is_stopping = False
         self._num_idle_steps = 0
+        self._recent_steps = RecentSteps()
+        engine.add_observer(self._recent_steps)
         engine.add_progress_listener(lambda: self.call(lambda: None))
 
     def call(self, action: Callable[[], None]) -> None:
@@ -168,7 +172,11 @@ class EngineHost:
         self._collect_transfers()
 
     def _step(self) -> None:
-        outputs, did_compute, nan_request_ids = self._engine.step()
+        try:
+            outputs, did_compute, nan_request_ids = self._engine.step()
+        except Exception:
+            self._name_suspects()
+            raise
         has_progress = did_compute or outputs or self._engine.has_finished_pulls
         self._num_idle_steps = 0 if has_progress else self._num_idle_steps + 1
         self._collect_transfers()
@@ -178,6 +186,13 @@ class EngineHost:
                 session.report.fault = "its logits held NaN"
         for output in outputs:
             self.attempts.deliver(output)
+
+    def _name_suspects(self) -> None:
+        """A request that breaks a step nearly always does so before its first token there."""
+        suspects = self._recent_steps.request_ids & self.attempts.unanswered()
+        for session in self._sessions:
+            session.name_suspects(suspects)
+        time.sleep(_LAST_WORD_SECONDS)
 
     def _obey_inbox(self, wait_seconds: float) -> bool:
         actions = []

@@ -1,6 +1,6 @@
 """One router's connection to this worker, as the engine's thread sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from cluster_api.proto.generation_pb2 import Output
 from cluster_api.proto.worker_pb2 import Report
@@ -31,6 +31,9 @@ class RouterSession:
     def say_busy(self) -> None:
         """From any thread."""
         self._send(Report(is_busy=True))
+
+    def name_suspects(self, attempt_ids: Iterable[str]) -> None:
+        self._send(Report(is_busy=True, suspects=attempt_ids))
 
     def refuse(self, output: Output) -> None:
         self.report.outputs.append(output)

@@ -266,6 +266,7 @@ class Report(_message.Message):
     FAULT_FIELD_NUMBER: _builtins.int
     IS_BUSY_FIELD_NUMBER: _builtins.int
     ROLL_CALLS_FIELD_NUMBER: _builtins.int
+    SUSPECTS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Counts this session's reports from 1."""
     is_draining: _builtins.bool
@@ -314,6 +315,12 @@ class Report(_message.Message):
     def canary(self) -> Global___Canary: ...
     @_builtins.property
     def roll_calls(self) -> _containers.RepeatedCompositeFieldContainer[_roster_pb2.RollCall]: ...
+    @_builtins.property
+    def suspects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A worker's last word, sent with `is_busy`: a step has raised an error, and these attempts, of
+        any router, had just joined it.
+        """
+
     def __init__(
         self,
         *,
@@ -335,10 +342,11 @@ class Report(_message.Message):
         fault: _builtins.str = ...,
         is_busy: _builtins.bool = ...,
         roll_calls: _abc.Iterable[_roster_pb2.RollCall] | None = ...,
+        suspects: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "hello", b"hello", "load", b"load", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "roll_calls", b"roll_calls", "sequence", b"sequence", "step", b"step", "stored", b"stored", "tokens", b"tokens", "unpooled", b"unpooled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "roll_calls", b"roll_calls", "sequence", b"sequence", "step", b"step", "stored", b"stored", "suspects", b"suspects", "tokens", b"tokens", "unpooled", b"unpooled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,6 +32,7 @@ from router.request.failed_pulls import FailedPulls
 from router.request.first_token import FirstTokenStats
 from router.request.observer import LifecycleObserver, MoveReason
 from router.request.retry_budget import RetryBudget
+from router.request.trial import Trial
 from router.scheduling.dispatcher import Dispatcher, Ticket
 from router.scheduling.types import Plan
 from router.workers.fleet import Fleet, WorkerHandle
@@ -48,7 +49,7 @@ class RequestState(Enum):
     WAITING = auto()
     """The dispatcher has its ticket, and owes it a plan or a refusal."""
     BACKING_OFF = auto()
-    """A timer will submit it again: it was refused for now, or its lost workers may rejoin."""
+    """A timer will submit it again: it was refused, or awaits a worker's return or a trial."""
     PREFILLING = auto()
     """It has an attempt on a prefill worker, and one on the decode worker that pulls from it."""
     DECODING = auto()
@@ -95,7 +96,7 @@ class RequestLifecycle:
         self._ticket = Ticket(request, self._on_plan, self._on_refusal, foreign_ids=foreign_ids)
         self._attempts, self._budget = RequestAttempts(self, fleet), RetryBudget()
         self._first_token = FirstTokenStats(request, self._clock.time())
-        self._failed_pulls = FailedPulls()
+        self._failed_pulls, self._trial = FailedPulls(), Trial(fleet, self._ticket)
         self._renewal: Timer | None = None
         self._deadline: Timer | None = None
         self._retry: Timer | None = None
@@ -126,8 +127,15 @@ class RequestLifecycle:
             self._end(pb.Output(finish=pb.FINISH_CANCELLED))
 
     def _submit(self) -> None:
-        self.state = RequestState.WAITING
-        self._dispatcher.submit(self._ticket)
+        if not self._trial.is_due or self._trial.prepare():
+            self.state = RequestState.WAITING
+            self._dispatcher.submit(self._ticket)
+        elif self._clock.time() < self._retry_until:
+            self._dispatcher.withdraw(self._ticket)
+            self._back_off(_RETRY_SECONDS, self._submit)
+        else:
+            message = "a worker failed as this request began, and none was free to try it apart"
+            self._fail(pb.Error.UNAVAILABLE, message)
 
     def _back_off(self, seconds: float, then: Callable[[], None]) -> None:
         self.state = RequestState.BACKING_OFF
@@ -215,8 +223,16 @@ class RequestLifecycle:
             return
         output.request_id, output.finish = self._request.request_id, pb.FINISH_NONE
         self._emit(output)
+        if self._trial.is_due and output.token_ids:
+            self._acquit()
         if is_suspended:
             self._move("drain")
+
+    def _acquit(self) -> None:
+        self._trial.is_due = False
+        self._trial.release()
+        if (worker := self._attempts.decode_worker) and worker.hello.role == "prefill":
+            self.on_worker_draining(worker)
 
     def _on_prefill_output(self, output: pb.Output) -> None:
         if not output.finish:
@@ -243,11 +259,18 @@ class RequestLifecycle:
 
     def on_worker_lost(self, worker: WorkerHandle) -> None:
         was_computing = self._attempts.computing_worker is worker
-        if was_computing:
+        is_named = any(each in self._attempts.workers for each in worker.suspects)
+        is_charged = was_computing and (is_named or not worker.suspects)
+        # Named among others, it is not proven guilty before its trial.
+        if is_named and len(worker.suspects) > 1 and not self._trial.is_due:
+            self._budget = RetryBudget()
+        self._trial.is_due |= is_named
+        if is_charged:
             self._steady_id = None  # or `on_token` would never tell the budget of progress
             self._budget.refund(self._fleet.workers)
             self._budget.charge(worker, self._clock.time() - self._computing_since)
-        if self._attempts.decode_worker is worker or (was_computing and self._budget.is_spent):
+        is_stopped = is_named or (is_charged and self._budget.is_spent)
+        if self._attempts.decode_worker is worker or is_stopped:
             lost: MoveReason = "unhealthy" if worker.fault else "worker_lost"
             self._move("drain" if worker.is_draining else lost)
         else:
@@ -257,6 +280,7 @@ class RequestLifecycle:
 
     def _move(self, reason: MoveReason) -> None:
         self._attempts.abort_all()
+        self._trial.release()
         self._observer.on_move(reason)
         # A decode worker that gives a request up has survived it, so another pair is safe to try.
         self._ticket.is_suspect = not self._budget.is_whole and reason != "pull_failed"
@@ -283,5 +307,6 @@ class RequestLifecycle:
         for timer in filter(None, (self._deadline, self._retry, self._renewal)):
             timer.cancel()
         self._attempts.abort_all()
+        self._trial.release()
         self._emit(output)
         self._dispatcher.finish(self._ticket)

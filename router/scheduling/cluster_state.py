@@ -134,6 +134,11 @@ class ClusterState:
         if foreign_ids := entry.ticket.foreign_ids:
             views = [view for view in views if view.id not in foreign_ids]
         draining = [tracker.view for worker, tracker in self.trackers.items() if worker.is_draining]
+        if reserved := self._fleet.reserved_ids:
+            trial_id = entry.ticket.trial_id
+            closed = {view.id for view in views} - {trial_id} if trial_id else reserved
+            draining = [*draining, *(view for view in views if view.id in closed)]  # as sources
+            views = [view for view in views if view.id not in closed]
         if entry.ticket.weights is not None:
             # An answer goes on with the weights that began it, while any worker has them.
             same = {w.id for w in self.trackers if _weights(w) == entry.ticket.weights}

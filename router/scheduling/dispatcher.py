@@ -113,6 +113,11 @@ class Dispatcher:
             self._admit(entry, placement, plan)
         self._schedule()
 
+    def withdraw(self, ticket: Ticket) -> None:
+        """It holds no worker for now, and will be submitted again."""
+        self._close(ticket)
+        self._schedule()
+
     def on_prefilled(self, ticket: Ticket) -> None:
         """Its remote prefill has ended."""
         if entry := self._entries.get(ticket):

@@ -23,6 +23,8 @@ class Ticket:
     """Those of the worker that it was last placed on."""
     is_suspect: bool = False
     """A worker has died under it, so it goes to one worker: a pair could make that three."""
+    trial_id: str = field(default="", kw_only=True)
+    """The one worker that it may go to, which is reserved for it."""
     foreign_ids: Set[str] = frozenset()
     """The workers of another model than its gateway's. They never get it."""
     avoided: frozenset[str] = frozenset()

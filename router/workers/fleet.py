@@ -1,7 +1,7 @@
 """The workers that this router knows, and what it has in flight on them."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -43,6 +43,8 @@ class WorkerHandle:
     silent_seconds: float = 0.0
     exclusion: str = ""
     """How its model differs from the gateways', if it does. It then takes no new work."""
+    suspects: Sequence[str] = ()
+    """The attempts that it blamed, if a step has raised an error."""
 
     @property
     def id(self) -> str:
@@ -74,6 +76,8 @@ class Fleet:
         """Those that are trusted, draining ones included."""
         self.watchers: list[FleetWatcher] = []
         self._inspectors: list[Callable[[WorkerHandle, Report], None]] = []
+        self.reserved_ids: set[str] = set()
+        """The workers that are kept clear for one suspect's trial."""
         self.seconds_since_loss = float("inf")
         """Of any worker. See `advance_time`."""
         self._unhealthy: dict[str, WorkerHandle] = {}
@@ -149,6 +153,7 @@ class Fleet:
         for inspect in self._inspectors:
             inspect(worker, report)
         if report.is_busy:
+            worker.suspects = list(report.suspects) or worker.suspects
             return
         worker.load = report.load
         worker.is_draining |= report.is_draining

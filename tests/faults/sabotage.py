@@ -59,7 +59,7 @@ def compute_logits(original, *args, **kwargs):
             logits[:] = float("nan")
         case "one token":
             logits[:, 65] = logits.max() + 30
-        case "crawl" | "crawl, and wait at the pool" | "crawl, and linger":
+        case "crawl" | "crawl, and wait at the pool" | "crawl, and linger" | "crawl, and poison":
             time.sleep(0.1)
         case "creep":
             time.sleep(1)
@@ -111,6 +111,9 @@ def run(original, pull):
 def submit(original, attempts, session, prepared):
     if order() == "die at a request" and not prepared.state.is_probe:
         os._exit(1)
+    params = prepared.request.sampling_params
+    if order().endswith("poison") and params.seed == 666:
+        params.allowed_token_ids = [65] * 1025  # past the checks, so vLLM's runner raises
     pull = prepared.state.pull
     if order().endswith("wait at the pool") and pull and pull.source == Reuse.POOL:
         ORDERS.write_text("waiting")

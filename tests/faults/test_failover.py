@@ -89,6 +89,21 @@ def test_request_that_kills_two_workers_ends_in_an_error_event(rig):
     assert len(pids & set(map(rig.pid, WORKERS))) == 1
 
 
+def test_request_that_makes_a_step_raise_fails_alone(rig):
+    bodies = [rig.body(seed=seed, max_tokens=80) for seed in range(4)]
+    expected = rig.answers(bodies)
+    streams = [rig.begin_slowly(body, "local", num_tokens=1) for body in bodies]
+    assert len({each.decode for each in streams}) == 2
+    prefill_pid = rig.pid("prefill-0")
+    rig.sabotage("crawl, and poison")
+    culprit = rig.answer(rig.body() | {"seed": 666})
+    rig.mend()
+    assert "two workers failed" in culprit.error
+    for running, answer in zip(streams, expected, strict=True):
+        assert_undisturbed(running.end(), answer)
+    wait_for(lambda: rig.pid("prefill-0") != prefill_pid, what="the worker that tried it apart")
+
+
 def test_stream_goes_on_through_another_router_and_back(rig, tmp_path):
     body = rig.body("seeded")
     workers = [f"--worker={worker['address']}" for worker in rig.workers()]

@@ -177,6 +177,9 @@ class ScriptedDispatcher:
     def refuse(self, code=pb.Error.UNAVAILABLE):
         self.waiting.pop(0).on_refusal(pb.Error(code=code, message="refused"))
 
+    def withdraw(self, ticket):
+        assert ticket not in self.waiting and ticket not in self.finished
+
     def on_prefilled(self, ticket):
         assert ticket not in self.finished
 
