@@ -140,8 +140,9 @@ def main() -> None:
         ProcessPoolExecutor(1, get_context("spawn")) as clients,
         Cluster(Path(name), f"--model={write_wide_model(Path(name, 'model'))}") as cluster,
     ):
-        # A worker loads each grammar backend once, for the first request that needs it.
-        clients.submit(impossible_grammars, cluster.port).result()
+        # Or the costly grammars would be abandoned while the compilers still load the tokenizer.
+        constrained(cluster.port, regex="a")
+        clients.submit(nobody, cluster.port).result()
         watch, rows = Watch(cluster), []
         wait_for(lambda: len(watch.events) > 20, 60, "the stream")
         for client in CLIENTS:

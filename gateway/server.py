@@ -57,10 +57,10 @@ class _HttpServer(uvicorn.Server):
             super().handle_exit(sig, frame)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        (listener,) = sockets or ()
+        assert sockets
         await super().startup([])
         options = {"config": self.config, "server_state": self.server_state, "app_state": {}}
-        self._accepting = asyncio.create_task(self._connections.accept(listener, **options))
+        self._accepting = asyncio.create_task(self._connections.accept(sockets[0], **options))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._accepting.cancel()

@@ -55,6 +55,9 @@ class GrammarCompiler:
         )
         self._lock, self._loader = threading.Lock(), ThreadPoolExecutor(2, "baton-grammar")
         forks.set_up(partial(_TrialCompiler, _describe(manager.vllm_config)))
+        # Now, since loading one holds the GIL. If it fails, so do the requests that need it.
+        for backend in ("xgrammar", "guidance"):
+            self._loader.submit(manager._get_backend, backend).exception()
 
     def start(self, request: Request) -> None:
         structured = request.structured_output_request
@@ -77,7 +80,7 @@ class GrammarCompiler:
             self._loader.submit(load, compiled)
         else:
             trial = self._forks.call(structured.params, request.is_finished)
-            trial.add_done_callback(partial(self._loader.submit, load))
+            trial.add_done_callback(lambda done: self._loader.submit(load, done))
 
     def _keep(self, digest: bytes, trial: _Trial) -> _Compiled:
         context, num_bytes = None, len(trial.key[1]) + 1024
