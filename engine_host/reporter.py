@@ -44,6 +44,7 @@ class Reporter:
         if step:
             metrics.record_step(step)
             self._on_step(step)
+            self._snapshots.pool.costs.on_prefill(step.num_prefill_tokens, step.seconds)
         load = self._engine.measure_load()
         self._prober.discount(load)
         is_due = load != self._load or now - self._reported_at >= HEARTBEAT_SECONDS

@@ -45,6 +45,16 @@ class PoolWrite:
     chain: Sequence[bytes]
     blocks: BlockIds
     writer: str
+    labels: Sequence[str] = ()
+    """The names of the entry's objects that have no bytes."""
+    on_host: Sequence["BlockCopy"] = ()
+    """If given, the bytes are in these slots of the host tier, and `blocks` are its ids."""
+
+
+@dataclass(frozen=True)
+class Remove:
+    id: int
+    names: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -56,11 +66,11 @@ class Purge:
 class Distrust:
     id: int
     writer: str
-    entries: Sequence[tuple[int, bytes, bytes]] = ()
-    """The length, key and anchor of each entry that may be the writer's."""
+    markers: Sequence[str] = ()
+    """Of the entries that may be the writer's."""
 
 
-PoolJob = PoolWrite | Purge | Distrust
+PoolJob = PoolWrite | Remove | Purge | Distrust
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,7 @@ class PoolReport:
     job_id: int
     error: str
     moved_bytes: int
+    seconds: float = 0.0
 
 
 class HostSpec(NamedTuple):

@@ -17,7 +17,7 @@ def register(app: typer.Typer) -> None:
 
 def store(
     host: options.Host = None,
-    port: Annotated[int | None, typer.Option(help="The master's; HTTP takes the next.")] = None,
+    port: Annotated[int | None, typer.Option(help="The master's, and the next two.")] = None,
     memory: Annotated[str | None, typer.Option(help="To lend, such as 64GiB, or 0.")] = None,
     join: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Start no master: lend to this one.")

@@ -49,7 +49,7 @@ def plan_children(config: Config, vllm_flags: Sequence[str], folder: Path) -> li
     """The processes, not yet started. Their configuration and logs go in `folder`."""
     config, children = plan_store(_with_best_transport(config), folder, config.host)
     workers, addresses = _workers(config, vllm_flags), []
-    taken = {config.port, config.router_port, config.pool.port, config.pool.port + 1}
+    taken = {config.port, config.router_port, *range(config.pool.port, config.pool.port + 3)}
     num_ranks = [t.tensor_parallel_size * t.data_parallel_size for _, t in workers]
     shares, config = _share_devices(num_ranks), _with_rank_count(config, sum(num_ranks))
     for index, ((role, topology), (environment, share)) in enumerate(
@@ -59,7 +59,7 @@ def plan_children(config: Config, vllm_flags: Sequence[str], folder: Path) -> li
         given = worker_flags(config, role, vllm_flags)
         if any(flag.startswith("--gpu-memory-utilization") for flag in given):
             share = []
-        *ports, rendezvous = span = _free_span(config.host, topology.data_parallel_size + 1, taken)
+        *ports, rendezvous = span = free_span(config.host, topology.data_parallel_size + 1, taken)
         taken.update(span)
         addresses += [f"--worker={join_address(config.reachable_host, port)}" for port in ports]
         group = [f"--data-parallel-rpc-port={rendezvous}"] if topology.is_group else []
@@ -73,7 +73,7 @@ def plan_store(config: Config, folder: Path, host: str) -> tuple[Config, list[Ch
     """A store on `host` if the cluster needs its own, and a configuration that names it."""
     if not config.pool.enabled or config.pool.address is not None:
         return config, []
-    port = _free_span(host, 2, {config.port, config.router_port})[0]
+    port = free_span(host, 3, {config.port, config.router_port})[0]
     reachable = config.model_copy(update={"host": host}).reachable_host
     pool = config.pool.model_copy(update={"port": port, "address": join_address(reachable, port)})
     store = _child(folder, "store", "store", f"--host={host}")
@@ -118,7 +118,7 @@ def free_ports(host: str, count: int, avoid: set[int] | None = None) -> list[int
     """Below the range from which the kernel picks, so that none is taken while a model loads."""
     taken, ports = set(avoid or ()), []
     for _ in range(count):
-        span = _free_span(host, 2, taken)  # a gateway or a store also takes the next
+        span = free_span(host, 2, taken)  # a gateway or a store also takes the next
         taken.update(span)
         ports.append(span[0])
     return ports
@@ -139,7 +139,7 @@ def _with_rank_count(config: Config, num_ranks: int) -> Config:
     return config.model_copy(update={"host_cache": host_cache})
 
 
-def _free_span(host: str, count: int, avoid: set[int]) -> range:
+def free_span(host: str, count: int, avoid: set[int]) -> range:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     for _ in range(1000):
         first = random.randrange(20000, 32000)

@@ -13,22 +13,26 @@ class PoolConfig(Section):
     """The store's master. Workers have no pool without it; `baton up` then starts its own."""
     port: Annotated[int, Field(ge=1, le=65534)] = 8200
     """The port of `baton store`. Its key listing and metrics take the next one, over HTTP."""
+    directory_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The port of the pool's directory, on the master's host. By default, the master's plus 2."""
     memory_bytes: Bytes = ByteSize(512 << 20)
     """The memory that one `baton store` lends to the pool. With 0 it runs only the master."""
     ssd_path: Path | None = None
-    """A folder to which `baton store` offloads entries, so that they outlast its memory."""
+    """A folder to which `baton store` copies entries, to outlast its memory and restarts."""
     ssd_bytes: Bytes = Field(default=ByteSize(100 << 30), ge=16 << 20)
     """The most that `baton store` keeps in `ssd_path`."""
     min_tokens: PositiveInt = 64
     """Shorter snapshots are not written: computing them again is cheaper."""
     idle_seconds: float = Field(default=2.0, ge=0, allow_inf_nan=False)
-    """A turn's state is written once this long has passed without the session's next turn."""
+    """The least time without a session's next turn before its state is written."""
     window_bytes: Bytes = Field(default=ByteSize(16 << 20), ge=1 << 16)
-    """The most that one call moves. Each rank has two staging buffers of this size."""
+    """The most that one call moves, or else one object. Each lane has a buffer of this size."""
+    num_read_lanes: Annotated[int, Field(ge=1, le=64)] | None = None
+    """The calls that one rank's reads make at once. By default half the cores, from 2 to 8."""
     timeout_seconds: Seconds = 4.0
     """After a call this slow, a worker does without the pool until it answers again."""
     list_seconds: Seconds = 5.0
-    """How often a worker lists the pool. A slow listing is repeated less often."""
+    """How often the directory checks on the store, and tells workers what has changed."""
 
     @property
     def is_used(self) -> bool:

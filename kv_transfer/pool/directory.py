@@ -1,100 +1,91 @@
-"""What the pool holds, as far as this worker knows, and the changes that routers have not heard."""
+"""A worker's copy of the pool's directory, and the changes that routers have not heard."""
 
-import json
-import queue
-import subprocess
-import sys
-import threading
-import time
-from dataclasses import asdict
+from collections.abc import Iterator
+from typing import Protocol
 
-from cluster_api.channels import join_address
-from cluster_api.config.pool import PoolConfig
+from cluster_api.keys import PrefixKeys
 from cluster_api.proto.worker_pb2 import SnapshotInfo
-from kv_transfer.pool.mooncake import split_address
-from kv_transfer.pool.names import ChainLink, ObjectNames
+from kv_transfer.pool.directory_protocol import Bulletin, Update
+from kv_transfer.pool.names import PooledSnapshot
+from kv_transfer.scheduler.prefixes import PrefixIndex
 
-Listing = tuple[float, list[ChainLink] | None]
-"""When it began, and the whole entries; None if the store did not answer."""
 
-# Another worker that lost sight of the pool has told the routers that it is empty.
-_REPEAT_SECONDS = 60.0
+class DirectoryChannel(Protocol):
+    def send(self, update: Update) -> int:
+        """Returns the number that a bulletin's `num_heard` reaches once it has this update."""
+
+    def receive(self) -> list[tuple[Bulletin, Update]]: ...
 
 
 class PoolDirectory:
     """Owns this worker's list of the pool's whole entries, on the engine's thread.
 
-    Only `listings` is for other threads. A listing never undoes what was seen after it began.
+    A bulletin never undoes a change of this worker's that the directory had yet to hear of.
     """
 
-    def __init__(self) -> None:
-        self.entries: dict[bytes, ChainLink] = {}
+    def __init__(self, channel: DirectoryChannel | None) -> None:
+        self._channel = channel
+        self.entries: dict[bytes, PooledSnapshot] = {}
         self.is_up = False
-        self.listings: queue.SimpleQueue[Listing] = queue.SimpleQueue()
-        self._changes: dict[bytes, ChainLink | None] = {}
-        self._known_at: dict[bytes, float] = {}
-        """What this worker saw for itself, which an older listing must not undo."""
-        self._repeated_at = 0.0
+        self._by_end, self._by_history = PrefixIndex[PooledSnapshot](), PrefixIndex[set[bytes]]()
+        self._for_routers: Update = {}
+        self._unheard: dict[bytes, int] = {}
+        """By key, the number of this worker's last update of it."""
 
-    def add(self, entry: ChainLink, now: float) -> None:
-        self.entries[entry.key] = self._changes[entry.key] = entry
-        self._known_at[entry.key] = now
+    def change(self, update: Update) -> None:
+        """What this worker has seen for itself."""
+        self._apply(update)
+        self._for_routers |= update
+        if update and self._channel:
+            self._unheard |= dict.fromkeys(update, self._channel.send(update))
 
-    def remove(self, key: bytes, now: float) -> None:
-        self.entries.pop(key, None)
-        self._changes[key], self._known_at[key] = None, now
+    def longest_prefix(self, keys: PrefixKeys, max_tokens: int) -> PooledSnapshot | None:
+        return next(self._by_end.prefixes_of(keys, max_tokens), None)
+
+    def turns_within(self, keys: PrefixKeys, max_tokens: int) -> Iterator[PooledSnapshot]:
+        """The entries whose turn's history is a prefix of these tokens."""
+        for of_history in self._by_history.prefixes_of(keys, max_tokens):
+            yield from map(self.entries.__getitem__, of_history)
 
     def take_changes(self) -> tuple[list[bytes], list[SnapshotInfo]]:
         """The keys that left, and the entries that came."""
-        while not self.listings.empty():
-            self._apply(*self.listings.get())
-        changes, self._changes = self._changes, {}
+        for bulletin, update in self._channel.receive() if self._channel else ():
+            self._hear(bulletin, update)
+        changes, self._for_routers = self._for_routers, {}
         gone = [key for key, entry in changes.items() if entry is None]
         return gone, [_info(entry) for entry in changes.values() if entry]
 
     def infos(self) -> list[SnapshotInfo]:
         return [_info(entry) for entry in self.entries.values()]
 
-    def _apply(self, started: float, listed: list[ChainLink] | None) -> None:
-        self.is_up = listed is not None
-        self._known_at = {key: at for key, at in self._known_at.items() if at >= started}
-        entries = {link.key: link for link in listed or () if link.key not in self._known_at}
-        entries |= {key: self.entries[key] for key in self._known_at if key in self.entries}
-        is_repeat = started - self._repeated_at > _REPEAT_SECONDS
-        self._repeated_at = started if is_repeat else self._repeated_at
-        self._changes |= dict.fromkeys(self.entries.keys() - entries.keys())
-        self._changes |= {k: v for k, v in entries.items() if is_repeat or k not in self.entries}
-        self.entries = entries
+    def _hear(self, bulletin: Bulletin, update: Update) -> None:
+        self.is_up = bulletin.is_up
+        self._unheard = {key: n for key, n in self._unheard.items() if n > bulletin.num_heard}
+        if bulletin.is_whole:
+            update = dict.fromkeys(self.entries) | update
+        news = {k: entry for k, entry in update.items() if k not in self._unheard}
+        news = {k: entry for k, entry in news.items() if self.entries.get(k) != entry}
+        self._apply(news)
+        if bulletin.is_for_routers:
+            self._for_routers |= news
+
+    def _apply(self, update: Update) -> None:
+        for key, entry in update.items():
+            old = self.entries.pop(key, None)
+            self._by_end.discard(key)
+            if old and old.history:
+                (others := self._by_history.values[old.history.key]).remove(key)
+                if not others:
+                    self._by_history.discard(old.history.key)
+            if entry is None:
+                continue
+            self.entries[key] = entry
+            self._by_end.add(key, entry.end.parent, entry.end.num_tokens, entry)
+            if history := entry.history:
+                if history.key not in self._by_history.values:
+                    self._by_history.add(history.key, history.parent, history.num_tokens, set())
+                self._by_history.values[history.key].add(key)
 
 
-def listing_url(master: str) -> str:
-    host, port = split_address(master)
-    return f"http://{join_address(host, port + 1)}/get_all_keys"
-
-
-def follow_pool(
-    config: PoolConfig, names: ObjectNames, listings: queue.SimpleQueue[Listing]
-) -> None:
-    """Feed `listings` for as long as this process lives."""
-    assert config.address is not None
-    arguments = listing_url(config.address), json.dumps(asdict(names)), str(config.list_seconds)
-    command = [sys.executable, "-P", "-m", "kv_transfer.pool.listing", *arguments]
-
-    def follow() -> None:
-        while True:
-            with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as run:
-                for line in run.stdout or ():
-                    if line.endswith(b"\n"):
-                        started, entries = json.loads(line)
-                        listings.put((started, entries and [_link(*entry) for entry in entries]))
-            time.sleep(1)
-
-    threading.Thread(target=follow, name="baton-pool-listing", daemon=True).start()
-
-
-def _link(num_tokens: int, key: str, parent: str) -> ChainLink:
-    return ChainLink(num_tokens, bytes.fromhex(key), bytes.fromhex(parent))
-
-
-def _info(entry: ChainLink) -> SnapshotInfo:
-    return SnapshotInfo(key=entry.key, anchor=entry.parent, num_tokens=entry.num_tokens)
+def _info(entry: PooledSnapshot) -> SnapshotInfo:
+    return SnapshotInfo(key=entry.end.key, anchor=entry.end.parent, num_tokens=entry.end.num_tokens)

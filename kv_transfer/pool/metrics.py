@@ -9,8 +9,9 @@ from kv_transfer.pool.directory import PoolDirectory
 WRITES = Counter("baton_worker_pool_writes", "Snapshots due to be written", ["outcome"])
 READS = Counter("baton_worker_pool_reads", "Pulls from the pool", ["outcome"])
 BYTES = Counter("baton_worker_pool_bytes", "Bytes moved to and from the pool", ["direction"])
+SUPERSEDED = Counter("baton_worker_pool_superseded", "Entries removed for a later turn's")
 ENTRIES = Gauge("baton_worker_pool_entries", "Whole entries that this worker could read")
-UP = Gauge("baton_worker_pool_up", "1 if the store answered the last listing; NaN with no pool")
+UP = Gauge("baton_worker_pool_up", "1 if the store answers its directory; NaN with no pool")
 UP.set(math.nan)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from cluster_api.errors import UserError
 from kv_transfer.mooncake.loopback import confine_listeners
-from kv_transfer.mooncake.native import import_mooncake
+from kv_transfer.mooncake.native import import_mooncake, tcp_environment
 from kv_transfer.mooncake.rdma import require_rdma
 
 _SCRATCH_BYTES = 1 << 20
@@ -25,15 +25,19 @@ def is_listening(address: str) -> bool:
     return True
 
 
+def store_protocol(transfer_protocol: str) -> str:
+    """The pool is host memory, which NVLink does not reach."""
+    return "rdma" if transfer_protocol == "rdma" else "tcp"
+
+
 def connect(
     master: str, host: str, protocol: str, devices: str, lent_bytes: int = 0, ssd_path: str = ""
 ) -> Any:
     """May block for minutes if the master does not answer."""
-    # The pool is host memory, which NVLink does not reach.
-    protocol = "rdma" if protocol == "rdma" else "tcp"
+    protocol = store_protocol(protocol)
     os.environ.pop("MC_INTRANODE_NVLINK", None)
     if protocol == "tcp":
-        os.environ["MC_FORCE_TCP"] = "1"
+        os.environ.update(tcp_environment())
     else:
         devices = require_rdma(devices)
     os.environ.setdefault("MC_STORE_CLIENT_METRIC", "0")

@@ -15,8 +15,10 @@ from typing import Any
 from xxhash import xxh3_128
 
 from kv_transfer.mooncake.native import import_mooncake
+from kv_transfer.pool.names import purge_record
 
 TRAILER_BYTES = 64
+_TIME = struct.Struct("<d")
 _ORIGIN = struct.Struct("<16sd24x")
 # Distrust reaches this far ahead, for clocks that differ and for writes that were under way.
 _DISTRUST_MARGIN_SECONDS = 2.0
@@ -39,7 +41,10 @@ class StoreError(Exception):
 
 
 class StoreObjects:
-    """Objects of one size lie back to back in `buffer`, each followed by room for its trailer."""
+    """Objects of one size lie back to back in `buffer`, each followed by room for its trailer.
+
+    Threads may call it at once, each for its own part of the buffer.
+    """
 
     def __init__(self, store: Any, buffer: mmap.mmap) -> None:
         self._store, self._bytes = store, memoryview(buffer)
@@ -79,23 +84,23 @@ class StoreObjects:
     def remove(self, names: Sequence[str]) -> None:
         self._store.batch_remove(names, True)
 
-    def purge(self, prefix: str) -> None:
-        _checked([self._store.remove_by_regex(f"^{prefix}.*", True)])
+    def purge(self, fingerprint: str) -> bool:
+        """Mooncake leaves the files on SSD, so a record tells their members to delete them.
+
+        False if the store has no memory for that record.
+        """
+        _checked([self._store.remove_by_regex(f"^baton/[0-9]+/{fingerprint}/.*", True)])
+        return record_time(self._store, purge_record(fingerprint), time.time(), _NO_SPACE)
 
     def distrust(self, writer: str) -> None:
         """From now on, no reader accepts what `writer` has written so far."""
-        name = _distrust_name(_writer_tag(writer))
-        pinned = import_mooncake("store").ReplicateConfig()
-        pinned.with_hard_pin = True
-        until = struct.pack("<d", time.time() + _DISTRUST_MARGIN_SECONDS)
-        # Every worker is told at once, and another's write serves as well as this one.
-        _checked([self._store.upsert(name, until, pinned)], _OVERTAKEN)
+        until = time.time() + _DISTRUST_MARGIN_SECONDS
+        record_time(self._store, _distrust_name(_writer_tag(writer)), until)
 
     def _distrusted_until(self, tag: bytes) -> float:
         if not self.exist([_distrust_name(tag)])[0]:
             return 0.0
-        value = self._store.get(_distrust_name(tag))
-        return float(struct.unpack("<d", value)[0]) if len(value) == 8 else float("inf")
+        return read_time(self._store, _distrust_name(tag)) or float("inf")
 
     def _slots(self, names: Sequence[str], offset: int, size: int) -> list[memoryview]:
         stride = size + TRAILER_BYTES
@@ -106,6 +111,19 @@ class StoreObjects:
         assert offset + len(names) * stride <= len(self._bytes)
         first = self._address + offset
         return [first + i * stride for i in range(len(names))], [stride] * len(names)
+
+
+def record_time(store: Any, name: str, at: float, *tolerated: int) -> bool:
+    pinned = import_mooncake("store").ReplicateConfig()
+    pinned.with_hard_pin = True
+    # Every worker is told at once, and another's write serves as well as this one.
+    (status,) = _checked([store.upsert(name, _TIME.pack(at), pinned)], _OVERTAKEN, *tolerated)
+    return status not in tolerated
+
+
+def read_time(store: Any, name: str) -> float | None:
+    value = store.get(name)
+    return float(_TIME.unpack(value)[0]) if len(value) == _TIME.size else None
 
 
 def _checked(statuses: list[int], *expected: int) -> list[int]:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from cluster_api.keys import CHUNK_TOKENS
 from kv_transfer.layout import Layout
 from kv_transfer.pool.names import ObjectNames, part_name
 
@@ -27,12 +26,12 @@ def families(layout: Layout) -> list[Family]:
 
 
 def names_for(layout: Layout, fingerprint: str) -> ObjectNames:
-    def parts(is_state: bool) -> list[str]:
-        return [
+    def parts(is_state: bool) -> tuple[str, ...]:
+        return tuple(
             part_name(is_state, family.num_heads, head)
             for family in families(layout)
             if family.is_state == is_state
             for head in range(family.num_heads)
-        ]
+        )
 
-    return ObjectNames(fingerprint, parts(False), parts(True), CHUNK_TOKENS)
+    return ObjectNames(fingerprint, parts(False), parts(True))

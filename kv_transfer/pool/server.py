@@ -1,9 +1,12 @@
-"""`baton store`: Mooncake's master, and a member that lends it memory."""
+"""`baton store`: Mooncake's master, the directory, and a member that lends it memory."""
 
+import asyncio
 import logging
 import os
 import signal
+import socket
 import subprocess
+import threading
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +16,11 @@ from cluster_api.config import Config
 from cluster_api.errors import UserError
 from cluster_api.exits import end_with_parent
 from kv_transfer.mooncake.native import PRIVATE_LIBRARIES, import_mooncake
+from kv_transfer.pool.directory_server import DirectoryServer
+from kv_transfer.pool.master import MasterView
 from kv_transfer.pool.mooncake import connect, is_listening
+from kv_transfer.pool.ssd import SsdFolder
+from kv_transfer.pool.ssd_member import MemberOrders
 
 logger = logging.getLogger(__name__)
 
@@ -25,24 +32,60 @@ def run_store(config: Config, join: str | None) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Mooncake takes GPU memory for a context
     import_mooncake("store")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The directory listens first, or a worker might find the master and start one of its own.
+    listener = None if join else _listen_for_workers(config)
     master = None if join else _start_master(config)
     address = join or join_address(config.reachable_host, config.pool.port)
+    if listener:
+        serving = DirectoryServer(MasterView(address)).serve(listener)
+        threading.Thread(target=asyncio.run, args=(serving,), daemon=True).start()
     if join:
         logger.info("waiting for the master at %s", address)
     while not is_listening(address):
         _require_alive(master)
         time.sleep(_TICK_SECONDS)
-    lent_bytes, member = config.pool.memory_bytes, None
-    if lent_bytes:
-        link = config.reachable_host, config.transfer.protocol, config.transfer.devices
-        member = connect(address, *link, lent_bytes, _prepare_ssd(config))
+    link = address, config.reachable_host, config.transfer.protocol, config.transfer.devices
+    lent_bytes, client, ssd_member = config.pool.memory_bytes, None, None
+    if lent_bytes and config.pool.ssd_path is not None:
+        ssd_member = _start_ssd_member(MemberOrders(pool=config.pool, link=link))
+    elif lent_bytes:
+        client = connect(*link, lent_bytes)
     logger.info("lending %d MiB to the store at %s", lent_bytes >> 20, address)
     try:
         while True:
             _require_alive(master)
+            _require_alive(ssd_member, "the member with the SSD")
             time.sleep(_TICK_SECONDS)
     finally:
-        del member
+        del client
+
+
+def _start_ssd_member(orders: MemberOrders) -> "subprocess.Popen[bytes]":
+    """Returns once its memory is lent."""
+    folder = SsdFolder(orders.pool).path
+    ours, orders.ready_descriptor = os.pipe()
+    process = subprocess.Popen(orders.command(), pass_fds=[orders.ready_descriptor])
+    os.close(orders.ready_descriptor)
+    with open(ours, "rb") as ready:
+        if not ready.readline():
+            raise UserError(f"the store could not lend its memory and {folder}")
+    return process
+
+
+def _listen_for_workers(config: Config) -> socket.socket | None:
+    pool = config.pool
+    port = pool.directory_port or pool.port + 2
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    try:
+        return socket.create_server((config.host, port), family=family, backlog=1024)
+    except (OSError, OverflowError) as error:
+        logger.warning(
+            "the directory cannot have port %d (%s), so each worker will list the pool itself: "
+            "set pool.directory_port here and on the workers",
+            port,
+            error,
+        )
+        return None
 
 
 def _start_master(config: Config) -> "subprocess.Popen[bytes]":
@@ -65,8 +108,9 @@ def _start_master(config: Config) -> "subprocess.Popen[bytes]":
         f"--put_start_release_timeout_sec={round(pool.timeout_seconds) + 60}",
     ]
     if pool.ssd_path is not None:
-        # Offloading at each write instead would let a burst evict objects that are not yet on disk.
-        command += ["--enable_offload=true", "--offload_on_evict=true"]
+        # Each object goes to disk once it is written. If that waited for its eviction, a shared
+        # prefix, which is never evicted, would be missing from every entry after a restart.
+        command.append("--enable_offload=true")
     libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(PRIVATE_LIBRARIES)])
     environment = {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(libraries)}
     try:
@@ -75,27 +119,6 @@ def _start_master(config: Config) -> "subprocess.Popen[bytes]":
         raise UserError(f"cannot run {command[0]}: {error.strerror}") from None
 
 
-def _prepare_ssd(config: Config) -> str:
-    if config.pool.ssd_path is None:
-        return ""
-    folder = config.pool.ssd_path.expanduser().resolve()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"pool.ssd_path: cannot make {folder}: {error.strerror}") from None
-    for name, value in {
-        "TOTAL_SIZE_LIMIT_BYTES": config.pool.ssd_bytes,
-        "BUCKET_MAX_TOTAL_SIZE": config.pool.ssd_bytes,
-        "BUCKET_EVICTION_POLICY": "lru",
-        # Only a full bucket is written, so several must fit in memory.
-        "BUCKET_SIZE_LIMIT_BYTES": min(256 << 20, config.pool.memory_bytes // 4),
-        "LOCAL_BUFFER_SIZE_BYTES": 16 * config.pool.window_bytes,
-        "HEARTBEAT_INTERVAL_SECONDS": 1,
-    }.items():
-        os.environ.setdefault(f"MOONCAKE_OFFLOAD_{name}", str(value))
-    return str(folder)
-
-
-def _require_alive(master: "subprocess.Popen[bytes] | None") -> None:
-    if master is not None and master.poll() is not None:
-        raise UserError(f"mooncake_master exited with status {master.returncode}")
+def _require_alive(child: "subprocess.Popen[bytes] | None", name: str = "mooncake_master") -> None:
+    if child is not None and child.poll() is not None:
+        raise UserError(f"{name} exited with status {child.returncode}")

@@ -1,53 +1,70 @@
 """One rank's reads and writes of the pool, all off the model's thread."""
 
 import logging
+import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
-from itertools import chain
+from functools import partial
+from itertools import chain, compress
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from cluster_api.config import Config
-from kv_transfer.messages import Distrust, PoolJob, PoolReport, PoolWrite, PullJob, Purge
+from kv_transfer.messages import Distrust, PoolJob, PoolReport, PoolWrite, PullJob, Purge, Remove
 from kv_transfer.pool.client import PoolError, StoreClient
-from kv_transfer.pool.names import MARKER, ChainLink
-from kv_transfer.pool.objects import TRAILER_BYTES, StoreOutcome
-from kv_transfer.pool.packing import Packing, Window
+from kv_transfer.pool.lanes import StagingSlot, WindowLanes
+from kv_transfer.pool.names import MARKER, SPAN_TOKENS, ChainLink, ObjectNames
+from kv_transfer.pool.objects import StoreOutcome
+from kv_transfer.pool.packing import Packing, Window, fit_window_bytes
 from kv_transfer.pool.parts import names_for
-from kv_transfer.worker.memory import CacheMemory
+from kv_transfer.worker.host_copies import HostCopier
+from kv_transfer.worker.memory import Blocks, CacheMemory
 
 logger = logging.getLogger(__name__)
 
-# A full store makes room only once a put has failed.
-_FULL_PAUSES_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.0)
+# A full store makes room only once a put has failed, and with an SSD only once a second.
+_FULL_PAUSES_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.4, 0.4, 0.0)
+_NUM_WRITE_LANES = 2
+_LABELS_BYTES = 4096
+_NO_COPIES = np.empty((0, 6), np.int64)
 
 
 class PoolWorker:
-    """Owns one rank's store client, and the thread that runs its pool jobs in order.
+    """Owns one rank's store client, its lanes, and the thread that runs its pool jobs in order.
 
-    The model's thread submits jobs, and pulls' threads read. The first half of the client's buffer
-    is for writes, the second for reads. Every job gives exactly one report.
+    The model's thread submits jobs, and pulls' threads read. The client's buffer begins with room
+    for that thread's labels, and then has a slot for each lane. Every job gives exactly one report.
     """
 
     def __init__(
-        self, config: Config, memory: CacheMemory, fingerprint: str, on_progress: Callable[[], None]
+        self,
+        config: Config,
+        memory: CacheMemory,
+        fingerprint: str,
+        on_progress: Callable[[], None],
+        host_copier: HostCopier | None = None,
     ) -> None:
-        self.memory, self._on_progress = memory, on_progress
+        self.memory, self._on_progress, self._host_copier = memory, on_progress, host_copier
         self._names = names_for(memory.layout, fingerprint)
-        self._packing = Packing(memory, self._names, config.pool.window_bytes)
-        self._half = self._packing.window_bytes
-        self.client = StoreClient(config, 2 * self._half)
-        self._staging = torch.frombuffer(self.client.buffer, dtype=torch.int64)
+        self._window_bytes = size = fit_window_bytes(memory.layout, config.pool.window_bytes)
+        num_cores = len(os.sched_getaffinity(0))
+        num_readers = config.pool.num_read_lanes or min(8, max(2, num_cores // 2))
+        num_lanes = _NUM_WRITE_LANES + num_readers
+        offsets = range(_LABELS_BYTES, _LABELS_BYTES + num_lanes * size, size)
+        self.client = StoreClient(config, offsets.stop, num_lanes + 1)
+        self._staging = torch.frombuffer(self.client.buffer, dtype=torch.uint8)
         self._on_gpu = memory.device.type == "cuda"
         if self._on_gpu:
             # CUDA keeps a failure for the thread's next kernel to raise, so this one has no next.
             pinning = threading.Thread(target=self._pin_staging)
             pinning.start()
             pinning.join()
-        self._reading = threading.Lock()
+        slots = [StagingSlot(at, self._staging[at : at + size]) for at in offsets]
+        self._writers = WindowLanes(slots[:_NUM_WRITE_LANES], memory.device, priority=0)
+        self._readers = WindowLanes(slots[_NUM_WRITE_LANES:], memory.device, priority=-1)
         self._jobs: queue.SimpleQueue[tuple[PoolJob, torch.cuda.Event | None]] = queue.SimpleQueue()
         self._reports: queue.SimpleQueue[PoolReport] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="baton-pool", daemon=True).start()
@@ -62,31 +79,26 @@ class PoolWorker:
 
     def read(self, job: PullJob, is_wanted: Callable[[], bool]) -> int:
         """Fill the job's blocks beyond its held rows. Returns the bytes, or raises PoolError."""
-        end, moved_bytes = ChainLink(job.num_tokens, job.key, job.chain[-1]), 0
-        links = self._names.row_links(end, job.chain)
-        lacking = [link for link in links if link.num_tokens > job.copied.stop]
+        end = ChainLink(job.num_tokens, job.key, job.chain[-1])
+        names, first_row = self._find_format(end), job.copied.stop
+        packing = Packing(self.memory, names, self._window_bytes)
+        lacking = [link for link in names.row_links(end, job.chain) if link.num_tokens > first_row]
+        windows = chain(
+            [Window([names.of(MARKER, end)], 0, _NO_COPIES)],
+            packing.state_windows(end, job.blocks, is_write=False),
+            packing.row_windows(lacking, job.blocks, False, first_row),
+        )
         try:
-            with self._reading:
-                self._get([self._names.of(MARKER, end)], 0)
-            for window in chain[Window](
-                self._packing.state_windows(end, job.blocks, is_write=False),
-                self._packing.row_windows(lacking, job.blocks, is_write=False),
-            ):
-                if not is_wanted():
-                    raise InterruptedError("the request ended")
-                with self._reading:
-                    self._get(window.names, window.size)
-                    staged = self._staged(window, self._half)
-                    staged = staged.to(self.memory.device, non_blocking=True)
-                    window.scatter(staged[:, : window.size // 8])
-                    self.finish_device_work()
-                moved_bytes += len(window.names) * window.size
+            return self._readers.move(partial(self._read_window, is_wanted), windows)
         except PoolError as error:
-            if error.outcome == StoreOutcome.REJECTED:
-                # Its rows too: whoever computes it again would take them for sound, and skip them.
-                self.client.call("remove", self._names.of_entry(end, job.chain))
+            if error.outcome != StoreOutcome.REJECTED:
+                raise
+            if not self.client.call("exist", [names.of(MARKER, end)])[0]:
+                # It was superseded under this read, and its successor needs the rows.
+                raise PoolError(StoreOutcome.MISSING) from None
+            # Its rows too: whoever computes it again would take them for sound, and skip them.
+            self.client.call("remove", names.of_entry(end, job.chain))
             raise
-        return moved_bytes
 
     def finish_device_work(self) -> None:
         if event := self._record_event():
@@ -95,7 +107,7 @@ class PoolWorker:
     def _pin_staging(self) -> None:
         torch.cuda.set_device(self.memory.device)
         cudart = torch.cuda.cudart()
-        status = cudart.cudaHostRegister(self._staging.data_ptr(), 2 * self._half, 0)
+        status = cudart.cudaHostRegister(self._staging.data_ptr(), len(self._staging), 0)
         if status != cudart.cudaError.success:
             logger.warning("the pool's buffer cannot be pinned (%s), so copies are slower", status)
 
@@ -109,21 +121,19 @@ class PoolWorker:
     def _work(self) -> None:
         if self._on_gpu:
             torch.cuda.set_device(self.memory.device)
-            torch.cuda.set_stream(torch.cuda.Stream())
         while True:
             job, queued = self._jobs.get()
-            error, moved_bytes = "", 0
+            error, moved_bytes, started = "", 0, time.perf_counter()
             try:
                 if queued is not None:
                     queued.synchronize()
-                with torch.inference_mode():
-                    moved_bytes = self._run(job)
+                moved_bytes = self._run(job)
             except PoolError as failure:
                 error = str(failure)
             except Exception as failure:
                 logger.exception("a pool job failed")
                 error = repr(failure)
-            self._reports.put(PoolReport(job.id, error, moved_bytes))
+            self._reports.put(PoolReport(job.id, error, moved_bytes, time.perf_counter() - started))
             self._on_progress()
 
     def _run(self, job: PoolJob) -> int:
@@ -131,62 +141,98 @@ class PoolWorker:
             case PoolWrite():
                 return self._write(job)
             case Purge():
-                self.client.call("purge", self._names.prefix)
+                if not self.client.call("purge", self._names.fingerprint):
+                    raise PoolError(StoreOutcome.FULL)
+            case Remove() if self.memory.rank == 0:
+                self.client.call("remove", job.names)
             case Distrust() if self.memory.rank == 0:
                 self.client.call("distrust", job.writer)
-                for marker in (self._names.of(MARKER, ChainLink(*entry)) for entry in job.entries):
+                for marker in job.markers:
                     if self.client.call("get", [marker], 0, 0) == StoreOutcome.REJECTED:
                         self.client.call("remove", [marker])
         return 0
 
-    def _write(self, job: PoolWrite) -> int:
-        end = ChainLink(job.num_tokens, job.key, job.chain[-1])
-        links, parts = self._names.row_links(end, job.chain), self._packing.written_row_parts()
-        rows = [self._names.of(part, link) for link in links for part in parts]
-        found = self.client.call("exist", rows) if rows else []
-        lacking = [
-            links[i] for i in sorted({i // len(parts) for i, f in enumerate(found) if not f})
-        ]
-        states = self._packing.state_windows(end, job.blocks, is_write=True)
-        moved_bytes = self._put_all(
-            self._packing.row_windows(lacking, job.blocks, True), job.writer
-        )
-        moved_bytes += self._put_all(
-            (window for window in states if not all(self.client.call("exist", window.names))),
-            job.writer,
-        )
-        if self.memory.rank == 0:
-            marker = self._names.of(MARKER, end)
-            self._put([marker], 0, job.writer)
-            rows.append(marker)
-        # The store evicts what was touched longest ago: this way, a state goes before its rows.
-        if rows and not all(self.client.call("exist", rows)):
+    def _find_format(self, end: ChainLink) -> ObjectNames:
+        formats = [self._names.in_format(version) for version in SPAN_TOKENS]
+        found = self.client.call("exist", [names.of(MARKER, end) for names in formats])
+        if not any(found):
             raise PoolError(StoreOutcome.MISSING)
+        return formats[list(found).index(True)]
+
+    def _read_window(self, is_wanted: Callable[[], bool], window: Window, slot: StagingSlot) -> int:
+        if not is_wanted():
+            raise InterruptedError("the request ended")
+        outcome = self.client.call("get", window.names, slot.offset, window.size)
+        if outcome != StoreOutcome.DONE:
+            raise PoolError(outcome)
+        staged = slot.bytes[: window.staged_bytes].to(self.memory.device, non_blocking=True)
+        window.scatter(staged)
+        self.finish_device_work()
+        return len(window.names) * window.size
+
+    def _write(self, job: PoolWrite) -> int:
+        end, names = ChainLink(job.num_tokens, job.key, job.chain[-1]), self._names
+        memory, blocks = self._find_source(job)
+        packing = Packing(memory, names, self._window_bytes)
+        links, parts = names.row_links(end, job.chain), packing.written_row_parts()
+        rows = [names.of(part, link) for link in links for part in parts]
+        states = list(packing.state_windows(end, blocks, is_write=True))
+        heads = [name for window in states for name in window.names]
+        wanted = heads + rows
+        held = set(compress(wanted, self.client.call("exist", wanted))) if wanted else set()
+        lacking = [link for link in links if any(names.of(p, link) not in held for p in parts)]
+        states = [window for window in states if not held.issuperset(window.names)]
+        span = names.span_tokens
+        first_row = (lacking[0].num_tokens - 1) // span * span if lacking else job.num_tokens
+        if job.on_host and (states or lacking):
+            self._check_host_copy(job, first_row)
+        windows = chain(packing.row_windows(lacking, blocks, True, first_row), states)
+        write_window = partial(self._write_window, job.writer, memory.device)
+        moved_bytes = self._writers.move(write_window, windows)
+        if self.memory.rank == 0:
+            self._put(list(job.labels), 0, 0, job.writer)
+            rows += job.labels
+        # The store evicts what was touched longest ago: this way, a state goes before its rows.
+        for touched in (heads, rows):
+            if touched and not all(self.client.call("exist", touched)):
+                raise PoolError(StoreOutcome.MISSING)
         return moved_bytes
 
-    def _put_all(self, windows: Iterable[Window], writer: str) -> int:
-        moved_bytes = 0
-        for window in windows:
-            packed = window.gather()
-            if self._on_gpu:  # only a whole buffer goes to the host without waiting
-                packed = torch.nn.functional.pad(packed, (0, TRAILER_BYTES // 8))
-            self._staged(window, 0)[:, : packed.shape[1]].copy_(packed, non_blocking=True)
+    def _find_source(self, job: PoolWrite) -> tuple[CacheMemory, Blocks]:
+        if not (job.on_host and self._host_copier):
+            return self.memory, job.blocks
+        slots: list[list[int]] = [[] for _ in job.blocks]
+        for copy in job.on_host:
+            slots[copy.group].append(copy.slots[self.memory.rank % len(copy.slots)])
+        return self._host_copier.host.as_cache(), slots
+
+    def _check_host_copy(self, job: PoolWrite, first_row: int) -> None:
+        """Or a damaged copy would get a sound digest."""
+        memory = self.memory
+        first_pages = {
+            memory.groups[i]: first_row // memory.views[i].shape[1] for i in memory.layout.rows
+        }
+        copies = [copy for copy in job.on_host if copy.page >= first_pages.get(copy.group, 0)]
+        if self._host_copier and not self._host_copier.is_sound(copies, job.num_tokens):
+            logger.warning("checksum mismatch in the host tier; a write to the pool is dropped")
+            raise PoolError(StoreOutcome.REJECTED)
+
+    def _write_window(
+        self, writer: str, source: torch.device, window: Window, slot: StagingSlot
+    ) -> int:
+        if source.type == "cuda":
+            packed = torch.zeros(window.staged_bytes, dtype=torch.uint8, device=source)
+            window.gather(packed)
+            slot.bytes[: window.staged_bytes].copy_(packed, non_blocking=True)
             self.finish_device_work()
-            self._put(window.names, window.size, writer)
-            moved_bytes += len(window.names) * window.size
-        return moved_bytes
+        else:
+            self.client.fill_buffer(slot.offset, window.list_pieces())
+        self._put(window.names, slot.offset, window.size, writer)
+        return len(window.names) * window.size
 
-    def _put(self, names: list[str], size: int, writer: str) -> None:
+    def _put(self, names: list[str], offset: int, size: int, writer: str) -> None:
         for seconds in _FULL_PAUSES_SECONDS:
-            if self.client.call("put", names, 0, size, writer) == StoreOutcome.DONE:
+            if self.client.call("put", names, offset, size, writer) == StoreOutcome.DONE:
                 return
             time.sleep(seconds)
         raise PoolError(StoreOutcome.FULL)
-
-    def _get(self, names: list[str], size: int) -> None:
-        if (outcome := self.client.call("get", names, self._half, size)) != StoreOutcome.DONE:
-            raise PoolError(outcome)
-
-    def _staged(self, window: Window, offset: int) -> Tensor:
-        stride = (window.size + TRAILER_BYTES) // 8
-        return self._staging[offset // 8 :][: len(window.names) * stride].view(-1, stride)

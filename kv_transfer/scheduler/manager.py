@@ -12,7 +12,8 @@ from cluster_api.proto.worker_pb2 import Load, PullResult, SnapshotInfo
 from cluster_api.state_writes import StateWrite
 from kv_transfer.layout import fingerprint
 from kv_transfer.messages import BlockIds, RankJobs, RankResults
-from kv_transfer.pool.directory import follow_pool
+from kv_transfer.pool.directory import PoolDirectory
+from kv_transfer.pool.directory_link import DirectoryLink
 from kv_transfer.pool.parts import names_for
 from kv_transfer.scheduler.cache import Match, Snapshot, SnapshotCache
 from kv_transfer.scheduler.chunks import chunk_end, states_inside
@@ -26,6 +27,8 @@ from kv_transfer.scheduler.interfaces import (
 from kv_transfer.scheduler.leases import Leases
 from kv_transfer.scheduler.offers import OfferTracker
 from kv_transfer.scheduler.pool_jobs import PoolJobScheduler
+from kv_transfer.scheduler.pool_policy import WriteCosts
+from kv_transfer.scheduler.pool_sources import WriteSources
 from kv_transfer.scheduler.pulls import PullTracker
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import Reason
@@ -98,15 +101,22 @@ class SnapshotManager:
         self.host = HostTier(config, spec, cache, tables)
         self._exports: dict[str, tuple[bytes, float]] = {}
         """By lease: the key that is reloaded for it, and when it stops waiting for room."""
-        self.pool = PoolJobScheduler(config.pool, cache, tables, spec.num_ranks, worker_id)
+        names = names_for(spec.layout, name)
+        self.pool = PoolJobScheduler(
+            config.pool,
+            WriteSources(cache, tables, self.host),
+            PoolDirectory(DirectoryLink(config.pool, names) if config.pool.is_used else None),
+            names,
+            WriteCosts(spec.layout.state_bytes(), spec.layout.row_bytes()),
+            spec.num_ranks,
+            worker_id,
+        )
         self.pulls = PullTracker(tables, spec.page_tokens, spec.num_ranks, self.pool.on_read)
         self.states: dict[str, RequestSnapshotState] = {}
         """By request id, in the order of arrival."""
         self._requests: dict[str, EngineRequest] = {}
         self._state_writes: list[StateWrite] = []
         self._observers: list[SnapshotObserver] = []
-        if config.pool.is_used:
-            follow_pool(config.pool, names_for(spec.layout, name), self.pool.directory.listings)
 
     def add_observer(self, observer: SnapshotObserver) -> None:
         self._observers.append(observer)
@@ -491,4 +501,4 @@ class SnapshotManager:
         snapshot = self.cache.park(state.keys, num_tokens, blocks, reason)
         if not state.is_probe:
             self.host.on_parked(snapshot)
-            self.pool.on_parked(snapshot, time.monotonic(), state.is_extending)
+            self.pool.on_parked(snapshot, time.monotonic(), state)

@@ -1,30 +1,43 @@
-"""The scheduler's side of the pool: what to write and when, and what the ranks made of it."""
+"""The scheduler's side of the pool: the jobs that are due, and what the ranks made of them."""
 
 import heapq
 import math
-import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
 
 from cluster_api.config.pool import PoolConfig
+from cluster_api.keys import PrefixKeys
 from cluster_api.proto.worker_pb2 import PullResult
-from kv_transfer.messages import Distrust, PoolJob, PoolReport, PoolWrite, Purge, RankResults
+from kv_transfer.messages import (
+    Distrust,
+    PoolJob,
+    PoolReport,
+    PoolWrite,
+    Purge,
+    RankResults,
+    Remove,
+)
 from kv_transfer.pool import metrics
 from kv_transfer.pool.directory import PoolDirectory
-from kv_transfer.pool.names import ChainLink
+from kv_transfer.pool.names import MARKER, ChainLink, ObjectNames, PooledSnapshot
 from kv_transfer.pool.objects import StoreOutcome
-from kv_transfer.scheduler.cache import Snapshot, SnapshotCache
-from kv_transfer.scheduler.interfaces import BlockTables
+from kv_transfer.scheduler.cache import Snapshot
+from kv_transfer.scheduler.pool_policy import WriteCosts, is_answer_within, link_at, superseded_by
+from kv_transfer.scheduler.pool_sources import PinnedSource, WriteSources
+from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import Reason
 
 # A shared prefix waits only so that its write does not compete with the handoff.
 _HANDOFF_SECONDS = 0.5
 _RETRY_SECONDS = 1.0
+_SAVE_SECONDS = 0.05
 _MAX_TRIES = 3
 _MAX_RUNNING = 2
 _MAX_WAITING = 4096
+_MIN_TURNS_KEPT = 64
 
 
 class _Waiting(NamedTuple):
@@ -33,97 +46,125 @@ class _Waiting(NamedTuple):
     num_tries: int = 0
 
 
+class _Turn(NamedTuple):
+    """Of a state that serves one turn of one session."""
+
+    entry: PooledSnapshot
+    keys: PrefixKeys
+
+
 @dataclass
 class _Running:
     job: PoolJob
     num_tries: int = 0
+    source: PinnedSource | None = None
+    turn: _Turn | None = None
     reports: list[PoolReport] = field(default_factory=list)
 
 
 class PoolJobScheduler:
-    """Owns the writes, purges and distrusts that are due or running. For the engine's thread only.
+    """Owns the writes, removals, purges and distrusts that are due or running.
 
-    A snapshot is pinned only while it is being written: one evicted before that is skipped. It
-    enters the directory only once every rank has written its share.
+    For the engine's thread only. What must stay true:
+    - A snapshot is pinned only while it is being written; one that no tier has by then is skipped.
+    - It enters the directory only once every rank has written its share.
+    - Only then are the states that it supersedes removed.
     """
 
     def __init__(
         self,
         config: PoolConfig,
-        cache: SnapshotCache,
-        pins: BlockTables,
+        sources: WriteSources,
+        directory: PoolDirectory,
+        names: ObjectNames,
+        costs: WriteCosts,
         num_ranks: int,
         writer: str,
     ) -> None:
-        self._config, self._cache, self._pins, self._num_ranks = config, cache, pins, num_ranks
-        self.is_used, self.directory = config.is_used, PoolDirectory()
-        self._writer = writer
+        self._config, self._sources, self._names = config, sources, names
+        self.is_used, self.directory, self.costs = config.is_used, directory, costs
+        self._num_ranks, self._writer = num_ranks, writer
         """This worker's id, by which what it wrote can be distrusted."""
         self._ids = count()
         self._waiting: list[_Waiting] = []
-        self._chores: list[tuple[float, Purge | Distrust]] = []
+        self._chores: list[tuple[float, Purge | Distrust | Remove]] = []
         self._running: dict[int, _Running] = {}
         self._flushed: set[bytes] = set()
+        self._turns: dict[bytes, _Turn] = {}
+        self._max_turns = _MIN_TURNS_KEPT
+        self._written: deque[tuple[float, _Turn]] = deque()
+        """To be looked at again, once the directory has told of all that came before them."""
         if self.is_used:
             metrics.watch(self.directory)
 
     @property
     def is_busy(self) -> bool:
         """Whether anything is still to be written, and can be."""
-        return self.has_work(math.inf)
+        return self._has_jobs(math.inf)
 
     def has_work(self, now: float) -> bool:
-        due = (queue[0][0] <= now for queue in (self._waiting, self._chores) if queue)
-        return bool(self._running) or (self.directory.is_up and any(due))
+        return self._has_jobs(now) or bool(self._written and self._written[0][0] <= now)
 
-    def on_parked(self, snapshot: Snapshot, now: float, is_session_extending: bool) -> None:
-        """A session that extends its answers needs no other state of a turn in the pool."""
-        reason, parent = snapshot.reason, snapshot.parent
-        if reason in (Reason.CHECKPOINT, Reason.SHARED_PREFIX):
-            self._queue(snapshot, now + min(_HANDOFF_SECONDS, self._config.idle_seconds))
-        elif reason == Reason.ANSWER_END or (reason.is_of_one_turn and not is_session_extending):
-            is_after_history = parent is not None and parent.reason == Reason.HISTORY_END
-            if not (reason == Reason.PROMPT_END and is_after_history):
-                self._queue(snapshot, now + self._config.idle_seconds)
+    def on_parked(self, snapshot: Snapshot, now: float, state: RequestSnapshotState) -> None:
+        if not self.is_used:
+            return
+        delay = min(_HANDOFF_SECONDS, self._config.idle_seconds)
+        if snapshot.reason.is_of_one_turn:
+            turn, delay = self._note_turn(snapshot, state), self._config.idle_seconds
+            if not self._serves_next_turn(snapshot, turn, state):
+                return
+        elif snapshot.reason == Reason.INTERVAL or self._is_within_a_session(snapshot, state):
+            return
+        pooled = self.directory.longest_prefix(state.keys, snapshot.num_tokens - 1)
+        extra = self.costs.extra_wait_seconds(
+            snapshot.num_tokens, pooled.end.num_tokens if pooled else 0
+        )
+        if extra is not None:
+            self._queue(snapshot, now + delay + extra * snapshot.reason.is_of_one_turn)
 
     def flush(self) -> None:
         """Write now whatever the pool lacks, the most valuable first. It may be called again."""
-        fresh = [snapshot for snapshot in self._cache if snapshot.key not in self._flushed]
+        held = self._sources.list_held()
+        fresh = [snapshot for snapshot in held if snapshot.key not in self._flushed]
         keys = {snapshot.key for snapshot in fresh}
         self._waiting = sorted(each for each in self._waiting if each.key not in keys)
         fresh.sort(key=lambda each: (each.reason == Reason.ANSWER_END, each.rank), reverse=True)
         for position, snapshot in enumerate(fresh[: _MAX_WAITING // 2]):
             if not snapshot.is_superseded and snapshot.key not in self.directory.entries:
                 self._queue(snapshot, position - _MAX_WAITING)
-        self._flushed = {snapshot.key for snapshot in self._cache}
+        self._flushed = {snapshot.key for snapshot in held}
 
     def purge(self) -> None:
         self._waiting = []
         self._add_chore(Purge(next(self._ids)))
-        self._forget_all(time.monotonic())
+        self._forget_all()
 
     def distrust(self, writer: str) -> None:
         self._add_chore(Distrust(next(self._ids), writer))
 
     def take_jobs(self, now: float, can_pin: Callable[[Snapshot], bool]) -> list[PoolJob]:
+        """`can_pin` is asked of a snapshot that would be written from the engine's cache."""
+        while self._written and self._written[0][0] <= now:
+            self._remove_superseded(self._written.popleft()[1])
         started: list[_Running] = []
         while self.directory.is_up and self._chores and self._chores[0][0] <= now:
             chore = self._chores.pop(0)[1]
             if isinstance(chore, Distrust):
-                chore = replace(chore, entries=list(self.directory.entries.values()))
+                entries = self.directory.entries.values()
+                markers = [self._names.in_format(e.version).of(MARKER, e.end) for e in entries]
+                chore = replace(chore, markers=markers)
             started.append(_Running(chore))
         while self.directory.is_up and self._waiting and self._waiting[0].due_at <= now:
             if len(self._running) + len(started) >= _MAX_RUNNING:
                 break
             waiting = heapq.heappop(self._waiting)
-            snapshot = self._cache.get(waiting.key)
+            snapshot = self._sources.get(waiting.key)
             if snapshot is None or snapshot.is_superseded:
                 metrics.WRITES.labels("dropped").inc()
-            elif can_pin(snapshot):
-                self._pins.pin(snapshot.block_ids())
-                place = snapshot.key, snapshot.num_tokens, snapshot.chain, snapshot.blocks
-                job = PoolWrite(next(self._ids), *place, self._writer)
-                started.append(_Running(job, waiting.num_tries))
+            elif self._sources.is_being_saved(waiting.key):
+                heapq.heappush(self._waiting, waiting._replace(due_at=now + _SAVE_SECONDS))
+            elif source := self._sources.pin(waiting.key, can_pin):
+                started.append(self._start_write(source, waiting.num_tries))
             else:
                 heapq.heappush(self._waiting, waiting._replace(due_at=now + _RETRY_SECONDS))
         self._running |= {running.job.id: running for running in started}
@@ -143,7 +184,55 @@ class PoolJobScheduler:
             metrics.BYTES.labels("read").inc(result.moved_bytes)
         elif result.error in {outcome.value for outcome in StoreOutcome}:
             metrics.READS.labels(result.error).inc()
-            self.directory.remove(key, time.monotonic())
+            if self.directory.is_up:  # or else the read says nothing about this entry
+                self.directory.change({key: None})
+
+    def _has_jobs(self, now: float) -> bool:
+        due = (queue[0][0] <= now for queue in (self._waiting, self._chores) if queue)
+        return bool(self._running) or (self.directory.is_up and any(due))
+
+    def _note_turn(self, snapshot: Snapshot, state: RequestSnapshotState) -> _Turn:
+        if len(self._turns) >= self._max_turns:
+            self._turns = {key: t for key, t in self._turns.items() if self._sources.get(key)}
+            self._max_turns = max(_MIN_TURNS_KEPT, 2 * len(self._turns))
+        length, is_answer = snapshot.num_tokens, snapshot.reason == Reason.ANSWER_END
+        history = link_at(state.keys, min(state.num_history_tokens or length, length))
+        entry = PooledSnapshot(link_at(state.keys, length), history=history, is_answer=is_answer)
+        turn = self._turns[snapshot.key] = _Turn(entry, state.keys)
+        return turn
+
+    def _is_within_a_session(self, snapshot: Snapshot, state: RequestSnapshotState) -> bool:
+        """A prefix that a turn shares with its own rewritten answer is of no use to others."""
+        earlier = self.directory.turns_within(state.keys, snapshot.num_tokens)
+        is_later_turn = state.resumed_key in self._turns or any(earlier)
+        return snapshot.reason == Reason.SHARED_PREFIX and is_later_turn
+
+    def _serves_next_turn(
+        self, snapshot: Snapshot, turn: _Turn, state: RequestSnapshotState
+    ) -> bool:
+        """A session is taken to go on as it last did: from its answer, or from its history."""
+        assert turn.entry.history is not None
+        length = turn.entry.history.num_tokens
+        earlier = self.directory.turns_within(turn.keys, length - 1)
+        is_extending = state.is_extending or any(
+            is_answer_within(entry, turn.keys, length) for entry in earlier
+        )
+        if snapshot.reason == Reason.ANSWER_END:
+            resumed = self._turns.get(state.resumed_key)
+            is_new_turn = resumed is not None and resumed.entry.history != turn.entry.history
+            return is_extending or not is_new_turn or snapshot.parent is None
+        parent = snapshot.parent
+        is_after_history = parent is not None and parent.reason == Reason.HISTORY_END
+        return not (is_extending or (snapshot.reason == Reason.PROMPT_END and is_after_history))
+
+    def _start_write(self, source: PinnedSource, num_tries: int) -> _Running:
+        snapshot = source.snapshot
+        turn = self._turns.get(snapshot.key)
+        end = ChainLink(snapshot.num_tokens, snapshot.key, snapshot.chain[-1])
+        labels = self._names.of_labels(turn.entry if turn else PooledSnapshot(end))
+        place = snapshot.key, snapshot.num_tokens, snapshot.chain, snapshot.blocks
+        job = PoolWrite(next(self._ids), *place, self._writer, labels, source.on_host)
+        return _Running(job, num_tries, source, turn)
 
     def _end(self, running: _Running, now: float) -> None:
         job, has_failed = running.job, any(report.error for report in running.reports)
@@ -151,16 +240,44 @@ class PoolJobScheduler:
             if has_failed:  # a purge or a distrust must hold, however long the pool is away
                 self._chores.append((now + _RETRY_SECONDS, job))
             elif isinstance(job, Purge):
-                self._forget_all(now)
+                self._forget_all()
             return
-        self._pins.unpin(block for group in job.blocks for block in group)
-        metrics.BYTES.labels("written").inc(sum(each.moved_bytes for each in running.reports))
+        assert running.source is not None
+        is_damaged = any(each.error == StoreOutcome.REJECTED.value for each in running.reports)
+        self._sources.unpin(running.source, is_damaged)
+        moved_bytes = sum(each.moved_bytes for each in running.reports)
+        metrics.BYTES.labels("written").inc(moved_bytes)
         metrics.WRITES.labels("failed" if has_failed else "written").inc()
         if not has_failed:
-            self.directory.add(ChainLink(job.num_tokens, job.key, job.chain[-1]), now)
+            self.costs.on_write(moved_bytes, max(each.seconds for each in running.reports))
+            self._on_written(job, running.turn, now)
         elif running.num_tries + 1 < _MAX_TRIES:
             again = _Waiting(now + _RETRY_SECONDS, job.key, running.num_tries + 1)
             heapq.heappush(self._waiting, again)
+
+    def _on_written(self, job: PoolWrite, turn: _Turn | None, now: float) -> None:
+        end = ChainLink(job.num_tokens, job.key, job.chain[-1])
+        self.directory.change({job.key: turn.entry if turn else PooledSnapshot(end)})
+        if turn:
+            self._remove_superseded(turn)
+            self._written.append((now + 2 * self._config.list_seconds, turn))
+
+    def _remove_superseded(self, turn: _Turn) -> None:
+        entry, keys = turn
+        if entry.history is None or entry.end.key not in self.directory.entries:
+            return
+        turns = self.directory.turns_within(keys, entry.history.num_tokens)
+        for old in superseded_by(entry, keys, turns):
+            if not self._sources.is_branch_point(old.end.key):
+                self._remove(old, keys)
+
+    def _remove(self, entry: PooledSnapshot, keys: PrefixKeys) -> None:
+        """`keys` are its successor's. Rows that those do not name are left to age out."""
+        span = self._names.span_tokens
+        last_span = keys.at(min(entry.end.num_tokens, len(keys)) // span * span)
+        self._add_chore(Remove(next(self._ids), self._names.of_unshared(entry, last_span)))
+        self.directory.change({entry.end.key: None})
+        metrics.SUPERSEDED.inc()
 
     def _queue(self, snapshot: Snapshot, due_at: float) -> None:
         if not self.is_used or snapshot.num_tokens < self._config.min_tokens:
@@ -170,10 +287,9 @@ class PoolJobScheduler:
             metrics.WRITES.labels("dropped").inc()
         heapq.heappush(self._waiting, _Waiting(due_at, snapshot.key))
 
-    def _add_chore(self, chore: Purge | Distrust) -> None:
+    def _add_chore(self, chore: Purge | Distrust | Remove) -> None:
         if self.is_used:
             self._chores.insert(0, (0.0, chore))
 
-    def _forget_all(self, now: float) -> None:
-        for key in list(self.directory.entries):
-            self.directory.remove(key, now)
+    def _forget_all(self) -> None:
+        self.directory.change(dict.fromkeys(self.directory.entries))

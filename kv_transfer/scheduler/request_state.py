@@ -50,6 +50,11 @@ class RequestSnapshotState:
     is_replay: bool = False
     """The worker's own pass over a finished answer: it is no use of a snapshot, and yields."""
 
+    def __post_init__(self) -> None:
+        ends = (cut for cut, reason in self.cuts.items() if reason.is_of_one_turn)
+        self.num_history_tokens = min(ends, default=0)
+        """What the session's next turn starts with, whatever becomes of this one's answer."""
+
     def settle_rungs(self, start: int, end: int) -> None:
         """A rung inside the chunk from `start` to `end` moves back to the chunk's start."""
         if start and any(start <= rung < end for rung in self.rungs):

@@ -52,7 +52,9 @@ class SnapshotConnectorWorker:
         self.host_copier = HostCopier(memory, host, batch_copy, self._on_progress)
         self._pool: PoolWorker | None = None
         if config.pool.is_used:
-            self._pool = PoolWorker(config, memory, fingerprint, self._on_progress)
+            self._pool = PoolWorker(
+                config, memory, fingerprint, self._on_progress, self.host_copier
+            )
         # One for all pulls: torch keeps freed memory apart for each stream.
         self._stream = torch.cuda.Stream(memory.device, priority=-1) if self._on_gpu else None
         if self._on_gpu:

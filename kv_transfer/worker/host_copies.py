@@ -70,6 +70,14 @@ class HostCopier:
     def take_reports(self) -> list[HostReport]:
         return [self._reports.get() for _ in range(self._reports.qsize())]
 
+    def is_sound(self, copies: Sequence[BlockCopy], num_tokens: int) -> bool:
+        """Whether these pinned blocks of the tier match their checksums. From any thread."""
+        slots = np.array([c.slots[self._cache.rank % len(c.slots)] for c in copies], np.int64)
+        runs, owners, on_host = self._locate(copies, slots, num_tokens)
+        sums = block_checksums(runs._replace(address=on_host), owners, torch.device("cpu"))
+        names = np.array([copy.host_block for copy in copies], np.uint64)
+        return np.array_equal(sums + names, self.host.checksums[slots])
+
     def _work(self, jobs: _Queue) -> None:
         stream = None
         while True:

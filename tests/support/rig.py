@@ -254,6 +254,10 @@ class EngineRig:
         self.step_until(lambda: not self.snapshots.pool.is_busy)
         self.evict_all()
 
+    def pause(self):
+        """Stay idle until the pool has what it would write unasked."""
+        self.step_until(lambda: not self.snapshots.pool.is_busy)
+
     def pooled(self):
         self.step()
         return set(self.snapshots.pool.directory.entries)

@@ -3,15 +3,18 @@
 import socket
 from contextlib import contextmanager, suppress
 
-from kv_transfer.pool.directory import listing_url
-from kv_transfer.pool.listing import list_names
+from kv_transfer.pool.master import MasterView
 from tests.support.cluster import HOST, component, free_port, wait_for
 
 
 def free_store_address():
     while True:
         port = free_port()
-        with suppress(OSError), socket.create_server((HOST, port + 1)):
+        with (
+            suppress(OSError),
+            socket.create_server((HOST, port + 1)),
+            socket.create_server((HOST, port + 2)),
+        ):
             return f"{HOST}:{port}"
 
 
@@ -28,5 +31,5 @@ def running_store(folder, address, *arguments, name="store"):
 
 def names_in(address, key=b""):
     """Of the objects that end at `key`, or of all."""
-    names = list_names(listing_url(address))
+    names = MasterView(address).list_names()
     return [name for name in names if not key or name.split("/")[-2] == key.hex()]

@@ -3,6 +3,7 @@
 from functools import cache
 
 from kv_transfer.pool.mooncake import connect
+from tests.support.store import names_in
 
 
 @cache
@@ -23,3 +24,8 @@ def tamper(rig, kind, name, other_name):
     }[kind]
     assert store.remove(name, True) == 0
     assert replacement is None or store.put(name, replacement) == 0
+
+
+def count_pooled_bytes(rig):
+    address = rig.config.pool.address
+    return sum(map(_client(address).get_size, names_in(address)))

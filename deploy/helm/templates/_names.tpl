@@ -80,6 +80,7 @@ metrics-0: 9100
 {{- else if eq (last .) "master" }}
 rpc: 8200
 metrics-0: 8201
+directory: 8202
 {{- else if ne (last .) "store" }}
 {{- $metricsPort := include "baton.workerMetricsPort" (first .) }}
 {{- range until (int (max 1 (div $own.dataParallel $own.nodes))) }}

@@ -5,11 +5,12 @@ import signal
 import psutil
 import pytest
 
+from tests.kv_transfer.engine.test_host_tier import damage
 from tests.support.answers import assert_same, fresh_salt, prompt_of
 from tests.support.cluster import freeze, wait_for
 from tests.support.rig import ask, key_of
 from tests.support.store import names_in
-from tests.support.tamper import tamper
+from tests.support.tamper import count_pooled_bytes, tamper
 
 pytestmark = pytest.mark.engine
 
@@ -40,18 +41,18 @@ def test_cold_cached_and_pooled_answers_match_around_block_edges(pooled_rig, blo
 
 
 def test_rows_are_stored_once_and_only_the_lacking_ones_are_read(pooled_rig, store_address):
-    rig, salt, prompt = pooled_rig, fresh_salt(), prompt_of(200)
+    rig, salt, prompt = pooled_rig, fresh_salt(), prompt_of(1100)
     rig.order_pool("purge")
-    turn = prompt + rig.run(ask(prompt, salt)).tokens + prompt_of(100)
+    turn = prompt + rig.run(ask(prompt, salt)).tokens + prompt_of(500)
     cold = rig.run(ask(turn, salt))
     rig.move_to_pool()
     ends = [int(name.split("/")[4]) for name in names_in(store_address) if "/r0of1/" in name]
-    assert sorted(end for end in ends if end % 64 == 0) == [64, 128, 192, 256]
+    assert sorted(end for end in ends if end % 512 == 0) == [512, 1024, 1536]
     whole = rig.run(ask(turn, salt, from_pool=len(turn) - 1))
     rig.evict_all()
     rig.run(ask(prompt, salt))
     partial = rig.run(ask(turn, salt, from_pool=len(turn) - 1))
-    assert whole.moved_bytes - partial.moved_bytes == 192 * 576 * 4
+    assert whole.moved_bytes - partial.moved_bytes == 1024 * 576 * 4
     assert_same(partial, cold)
 
 
@@ -108,7 +109,7 @@ def test_another_salt_finds_nothing(pooled_rig, pooled):
 def test_a_purge_empties_the_pool(pooled_rig, pooled, store_address):
     assert pooled[1] in pooled_rig.pooled()
     pooled_rig.order_pool("purge")
-    assert not names_in(store_address)
+    assert all(name.startswith("baton/purged/") for name in names_in(store_address))
     assert not pooled_rig.pooled()
 
 
@@ -127,6 +128,95 @@ def test_32_sessions_on_a_pool_that_evicts_all_match(pooled_rig):
     num_hits = sum(result.source == "POOL" for result in results)
     assert 0 < num_hits < 32
     assert rig.metric(READS, outcome="hit") == before + num_hits
+
+
+@pytest.mark.parametrize("keeps_answers", [True, False])
+def test_after_30_turns_with_pauses_a_session_takes_little_more_than_one_snapshot(
+    pooled_rig, store_address, keeps_answers
+):
+    rig, salt, prompt = pooled_rig, fresh_salt(), prompt_of(100)
+    rig.order_pool("purge")
+    before = rig.metric("baton_worker_pool_writes_total", outcome="written")
+    for turn in range(30):
+        answer = rig.run(ask(prompt, salt, max_tokens=3)).tokens
+        rig.pause()
+        last = prompt + answer[:-1] if keeps_answers else prompt[:-1]
+        prompt = prompt + (answer if keeps_answers else []) + prompt_of(20, turn + 1)
+    assert rig.metric("baton_worker_pool_writes_total", outcome="written") >= before + 30
+    assert rig.call(count_pooled_bytes) <= 1.3 * rig.call(count_snapshot_bytes, len(last))
+    rig.evict_all()
+    resumed = rig.run(ask(prompt, salt, from_pool=len(last)))
+    assert (resumed.source, resumed.cached) == ("POOL", len(last))
+    assert_same(resumed, rig.run(ask(prompt, fresh_salt())))
+
+
+def count_snapshot_bytes(rig, num_tokens):
+    return rig.memory.layout.state_bytes() + num_tokens * rig.memory.layout.row_bytes()
+
+
+def watch_writes(rig):
+    """Write everything. Returns the most blocks of the engine's cache that were pinned."""
+    pinned = []
+    rig.snapshots.pool.flush()
+    rig.step_until(
+        lambda: (
+            pinned.append(rig.scheduler.tables.num_used_blocks) or not rig.snapshots.pool.is_busy
+        )
+    )
+    return max(pinned)
+
+
+@pytest.mark.parametrize("is_evicted", [False, True])
+def test_a_write_reads_the_host_tier_and_pins_nothing_in_the_cache(pooled_rig, is_evicted):
+    rig, salt, prompt = pooled_rig, fresh_salt(), prompt_of(900)
+    rig.order_pool("purge")
+    rig.reset()
+    rig.use_host_tier()
+    cold = rig.run(ask(prompt, salt))
+    if is_evicted:
+        rig.evict_parked()
+        rig.fill_with_nan()
+    rig.use_pool()
+    assert rig.call(watch_writes) == 0
+    rig.evict_all()
+    pulled = rig.run(ask(prompt, salt, from_pool=899))
+    assert pulled.source == "POOL"
+    assert_same(pulled, cold)
+
+
+@pytest.mark.parametrize("is_state", [False, True])
+def test_a_damaged_host_copy_never_reaches_the_pool(pooled_rig, is_state):
+    rig, salt, prompt = pooled_rig, fresh_salt(), prompt_of(150)
+    rig.reset()
+    rig.use_host_tier()
+    rig.run(ask(prompt, salt))
+    rig.evict_parked()
+    rig.call(damage, is_state)
+    rig.use_pool()
+    rig.move_to_pool()
+    assert key_of(prompt[:149], salt) not in rig.pooled()
+
+
+def write_format(rig, version):
+    for side in (rig.snapshots.pool, rig.worker._pool):
+        side._names = side._names.in_format(version)
+
+
+def test_an_engine_resumes_from_an_entry_of_format_1(pooled_rig, store_address):
+    """test_released_entries.py holds format 1, as written here, to the released bytes."""
+    rig, salt, prompt = pooled_rig, fresh_salt(), prompt_of(200)
+    rig.order_pool("purge")
+    rig.call(write_format, 1)
+    try:
+        cold = rig.run(ask(prompt, salt))
+        rig.move_to_pool()
+    finally:
+        rig.call(write_format, 2)
+    assert not any(name.startswith("baton/2/") for name in names_in(store_address))
+    rig.fill_with_nan()
+    pulled = rig.run(ask(prompt, salt, from_pool=199))
+    assert (pulled.source, pulled.cached) == ("POOL", 199)
+    assert_same(pulled, cold)
 
 
 def test_a_frozen_store_costs_a_hit_and_is_used_again_when_it_wakes(pooled_rig, store):

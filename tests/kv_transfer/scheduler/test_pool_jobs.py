@@ -2,28 +2,41 @@ from types import SimpleNamespace
 
 import pytest
 
+from cluster_api.config import Config
 from cluster_api.config.pool import PoolConfig
 from cluster_api.keys import PrefixKeys, pack_tokens
-from kv_transfer.messages import Distrust, PoolReport, RankResults
+from kv_transfer.layout import Layout
+from kv_transfer.messages import Distrust, PoolReport, PoolWrite, RankResults, Remove
+from kv_transfer.pool.directory import PoolDirectory
+from kv_transfer.pool.names import ObjectNames
 from kv_transfer.scheduler.cache import SnapshotCache
+from kv_transfer.scheduler.host_tier import HostTier
+from kv_transfer.scheduler.interfaces import CacheSpec
 from kv_transfer.scheduler.pool_jobs import PoolJobScheduler
+from kv_transfer.scheduler.pool_policy import WriteCosts
+from kv_transfer.scheduler.pool_sources import WriteSources
+from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import Reason
 from tests.support.tables import Tables
 
 KEYS = PrefixKeys(pack_tokens(range(1000)))
+NAMES = ObjectNames("fingerprint", ("r0of1",), ("s0of1",))
 
 
 @pytest.fixture
 def case():
     cache, tables = SnapshotCache(lambda _: None, 100), Tables()
-    pool = PoolJobScheduler(
-        PoolConfig(address="127.0.0.1:1", idle_seconds=2), cache, tables, num_ranks=2, writer=""
-    )
+    config = PoolConfig(address="127.0.0.1:1", idle_seconds=2)
+    no_tier = HostTier(Config(), CacheSpec(Layout(()), {}, 2, 64, 1, False), cache, tables)
+    sources = WriteSources(cache, tables, no_tier)
+    pool = PoolJobScheduler(config, sources, PoolDirectory(None), NAMES, WriteCosts(1, 1), 2, "")
     pool.directory.is_up = True
 
-    def park(length, reason=Reason.ANSWER_END, is_extending=False):
-        snapshot = cache.park(KEYS, length, ([length], [length + 1]), reason)
-        pool.on_parked(snapshot, 8, is_extending)
+    def park(length, reason=Reason.ANSWER_END, is_extending=False, history=0, keys=KEYS, **more):
+        snapshot = cache.park(keys, length, ([length], [length + 1]), reason)
+        cuts = {history: Reason.HISTORY_END} if history else {}
+        state = RequestSnapshotState(keys, cuts, is_extending=is_extending, **more)
+        pool.on_parked(snapshot, 8, state)
         return snapshot
 
     def answer(job, *errors, now=10):
@@ -32,9 +45,20 @@ def case():
     def take(now=10):
         return pool.take_jobs(now, lambda _: True)
 
+    def settle(now=10):
+        """Lets every job succeed. Returns the lengths of the entries that the pool then has."""
+        while jobs := take(now):
+            for job in jobs:
+                answer(job, "", "", now=now)
+        return sorted(entry.end.num_tokens for entry in pool.directory.entries.values())
+
     return SimpleNamespace(
-        pool=pool, cache=cache, tables=tables, park=park, answer=answer, take=take
+        pool=pool, cache=cache, tables=tables, park=park, answer=answer, take=take, settle=settle
     )
+
+
+def forked_at(length):
+    return PrefixKeys(pack_tokens([*range(length), *range(5000, 6000)]))
 
 
 def test_a_snapshot_is_pinned_and_unannounced_until_every_rank_has_written_it(case):
@@ -118,3 +142,67 @@ def test_distrust_is_repeated_until_it_holds(case):
         assert isinstance(job, Distrust)
         case.answer(job, "unavailable" if now < 19 else "", "", now=now)
     assert not case.pool.is_busy
+
+
+def test_a_state_is_removed_only_once_its_successor_is_safe(case):
+    old = case.park(600, history=550)
+    case.settle()
+    case.park(800, is_extending=True, history=700)
+    (failing,) = case.take()
+    case.answer(failing, "", "full")
+    assert old.key in case.pool.directory.entries
+    (again,) = case.take(11)
+    assert isinstance(again, PoolWrite)
+    case.answer(again, "", "", now=11)
+    (removal,) = case.take(11)
+    assert isinstance(removal, Remove)
+    # Its marker first, then its label, state and last rows, but not the span that both have.
+    found = [name.split("/")[3:5] for name in removal.names]
+    label = f"answer.{old.key.hex()}"
+    assert found == [["entry", "600"], [label, "550"], ["s0of1", "600"], ["r0of1", "600"]]
+    assert removal.names[-1].endswith(KEYS.at(512).hex())
+
+
+def test_a_shared_prefix_a_branch_point_and_another_session_outlast_a_turn(case):
+    case.park(100, Reason.CHECKPOINT)
+    branch = case.park(200, history=150)
+    case.cache.use(branch)
+    case.cache.use(branch)
+    case.park(330, is_extending=True, history=310, keys=forked_at(300))
+    case.park(400, is_extending=True, history=320)
+    assert case.settle() == [100, 200, 330, 400]
+    case.park(500, is_extending=True, history=450)
+    assert case.settle() == [100, 200, 330, 500]
+
+
+def test_a_session_that_rewrites_its_answers_keeps_only_the_end_of_its_history(case):
+    first = case.park(100, Reason.HISTORY_END, history=100)
+    case.park(200, history=100, keys=forked_at(110))
+    assert case.settle() == [100, 200]
+    case.park(128, Reason.SHARED_PREFIX, history=300, resumed_key=first.key)
+    case.park(300, Reason.HISTORY_END, history=300, resumed_key=first.key)
+    case.park(400, history=300, keys=forked_at(310), resumed_key=first.key)
+    assert case.settle() == [300]
+
+
+def test_a_state_that_the_directory_tells_of_late_is_removed_too(case):
+    old = case.park(200, history=150)
+    case.settle()
+    entry = case.pool.directory.entries[old.key]
+    case.pool.directory.change({old.key: None})
+    case.park(400, is_extending=True, history=300)
+    case.settle()
+    case.pool.directory.change({old.key: entry})
+    assert case.pool.has_work(20)
+    assert case.settle(20) == [400]
+
+
+def test_at_k3s_size_a_small_step_waits_longer_and_a_short_prompt_is_not_written():
+    costs = WriteCosts(449_000_000, 27_648)
+    for _ in range(200):
+        costs.on_prefill(7000, 1.0)
+        costs.on_write(10**9, 1.0)
+    assert costs.extra_wait_seconds(100_000, 0) == costs.extra_wait_seconds(100_000, 90_000) == 0
+    assert 10 < costs.extra_wait_seconds(100_000, 99_300) < 20
+    assert costs.extra_wait_seconds(100_000, 99_990) == 60
+    assert costs.extra_wait_seconds(1000, 0) is None

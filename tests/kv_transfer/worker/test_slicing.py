@@ -109,36 +109,43 @@ def test_a_pull_moves_exactly_what_each_rank_lacks(
             assert sum(read.num_bytes for read in reads) == lacking
 
 
-@settings(max_examples=60, deadline=None)
+@pytest.mark.parametrize("version, stretch", [(1, 1), (2, 4)])
+@settings(max_examples=30, deadline=None)
 @cases
 @k3_recipe
 @and_back
 def test_pool_objects_are_written_once_and_read_by_any_topology(
-    source, target, state_heads, row_heads, num_tokens, num_held, window_bytes
+    version, stretch, source, target, state_heads, row_heads, num_tokens, num_held, window_bytes
 ):
     import torch
 
     from kv_transfer.pool.packing import Packing
 
+    num_tokens, held = num_tokens * stretch, floor_to_chunk(num_held * stretch)
     layout, truth = make_snapshot(state_heads, row_heads, num_tokens)
-    names, keys = names_for(layout, "test"), PrefixKeys(pack_tokens(range(num_tokens)))
-    end, held = ChainLink(num_tokens, keys.at(num_tokens), keys.chain[-1]), floor_to_chunk(num_held)
+    names = names_for(layout, "test").in_format(version)
+    keys = PrefixKeys(pack_tokens(range(num_tokens)))
+    end = ChainLink(num_tokens, keys.at(num_tokens), keys.chain[-1])
     links, objects = names.row_links(end, keys.chain), {}
 
-    def windows(memory, blocks, links, is_write):
+    def windows(memory, blocks, links, is_write, first_row=0):
         packing = Packing(memory, names, window_bytes)
         yield from packing.state_windows(end, blocks, is_write)
-        yield from packing.row_windows(links, blocks, is_write)
+        yield from packing.row_windows(links, blocks, is_write, first_row)
 
     for memory, blocks in whole_ranks(layout, truth, source, num_tokens):
         for window in windows(memory, blocks, links, is_write=True):
             assert objects.keys().isdisjoint(window.names)
-            objects |= zip(window.names, window.gather(), strict=True)
+            staged = torch.zeros(window.staged_bytes, dtype=torch.uint8)
+            window.gather(staged)
+            pieces = (ctypes.string_at(*piece) for piece in window.list_pieces().tolist())
+            assert b"".join(pieces) == staged.numpy().tobytes()
+            objects |= zip(window.names, staged.view(len(window.names), -1), strict=True)
     assert set(objects) == set(names.of_entry(end, keys.chain)[1:])
 
     lacking, rows = [link for link in links if link.num_tokens > held], range(min(held, num_tokens))
     for rank, (expected, _) in enumerate(whole_ranks(layout, truth, target, num_tokens)):
         memory, blocks = make_rank(layout, truth, rank, target, num_tokens, rows, False)
-        for window in windows(memory, blocks, lacking, is_write=False):
+        for window in windows(memory, blocks, lacking, False, held):
             window.scatter(torch.stack([objects[name] for name in window.names]))
         assert_equal(memory, expected)
