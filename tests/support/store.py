@@ -30,6 +30,7 @@ def running_store(folder, address, *arguments, name="store"):
 
 
 def names_in(address, key=b""):
-    """Of the objects that end at `key`, or of all."""
+    """Of the objects that end at `key`, without the labels of turns, or of all."""
     names = MasterView(address).list_names()
-    return [name for name in names if not key or name.split("/")[-2] == key.hex()]
+    at_key = (name for name in names if name.split("/")[-2] == key.hex() and "." not in name)
+    return list(at_key) if key else names
