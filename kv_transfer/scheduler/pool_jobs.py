@@ -159,7 +159,7 @@ class PoolJobScheduler:
                 break
             waiting = heapq.heappop(self._waiting)
             snapshot = self._sources.get(waiting.key)
-            if snapshot is None or snapshot.is_superseded:
+            if snapshot is None or _has_moved_on(snapshot, is_flush=waiting.due_at < 0):
                 metrics.WRITES.labels("dropped").inc()
             elif self._sources.is_being_saved(waiting.key):
                 heapq.heappush(self._waiting, waiting._replace(due_at=now + _SAVE_SECONDS))
@@ -293,3 +293,9 @@ class PoolJobScheduler:
 
     def _forget_all(self) -> None:
         self.directory.change(dict.fromkeys(self.directory.entries))
+
+
+def _has_moved_on(snapshot: Snapshot, is_flush: bool) -> bool:
+    """An answer that was used once, and not superseded here, has gone on at a peer."""
+    is_at_peer = snapshot.reason == Reason.ANSWER_END and snapshot.num_uses == 1
+    return snapshot.is_superseded or (is_at_peer and not is_flush)

@@ -13,6 +13,7 @@ _MAX_WAIT_SECONDS = 60.0
 # A difference this small is within the error of the estimates.
 _NEGLIGIBLE_SECONDS = 0.15
 _DECAY = 0.98
+_USUAL_WRITE = 0.1, 1e8  # seconds and bytes
 
 
 @dataclass
@@ -34,7 +35,7 @@ class WriteCosts:
 
     def __init__(self, state_bytes: int, row_bytes: int) -> None:
         self._state_bytes, self._row_bytes = state_bytes, row_bytes
-        self._compute, self._move = _Rate(0.1, 100), _Rate(0.1, 1e8)
+        self._compute, self._move = _Rate(0.1, 100), _Rate(*_USUAL_WRITE)
 
     def on_prefill(self, num_tokens: int, seconds: float) -> None:
         if num_tokens >= CHUNK_TOKENS:
@@ -48,6 +49,7 @@ class WriteCosts:
         """For a state that the pool has `num_pooled_tokens` of. None if it is not worth writing."""
         read_seconds = self._move.seconds_for(self._state_bytes + num_tokens * self._row_bytes)
         if read_seconds > self._compute.seconds_for(num_tokens) + _NEGLIGIBLE_SECONDS:
+            self._move.add(*_USUAL_WRITE)  # or one slow spell would stop writes for good
             return None
         # New rows are written once, whenever that is. Only the state is wasted if it is superseded.
         wasted = self._move.seconds_for(self._state_bytes)

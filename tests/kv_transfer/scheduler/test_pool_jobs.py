@@ -206,3 +206,17 @@ def test_at_k3s_size_a_small_step_waits_longer_and_a_short_prompt_is_not_written
     assert 10 < costs.extra_wait_seconds(100_000, 99_300) < 20
     assert costs.extra_wait_seconds(100_000, 99_990) == 60
     assert costs.extra_wait_seconds(1000, 0) is None
+
+
+def test_writes_begin_again_after_a_slow_spell():
+    costs = WriteCosts(449_000_000, 27_648)
+    for _ in range(200):
+        costs.on_prefill(7000, 1.0)
+        costs.on_write(10**9, 20.0)
+    waits = [costs.extra_wait_seconds(100_000, 0) for _ in range(300)]
+    assert (waits[0], waits[-1]) == (None, 0)
+
+
+def test_an_answer_that_a_peer_has_pulled_is_left_to_that_peer(case):
+    case.cache.use(case.park(200))
+    assert case.settle() == []
