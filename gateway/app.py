@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from cluster_api.config import Config
 from cluster_api.config.gateway import GatewayConfig
 from cluster_api.proto import generation_pb2 as pb
+from gateway.apis.models import find_listed
 from gateway.apis.responses import NOT_STORED
 from gateway.auth import ANY_KEY, guard_app, identify, visible_metrics
 from gateway.body import parse_body, read_body
@@ -61,6 +62,10 @@ def build_app(config: Config, frontend: Frontend, relay: Relay) -> FastAPI:
     @app.get("/v1/models", dependencies=[ANY_KEY])
     async def models() -> Response:
         return JSONResponse(await frontend.list_models())
+
+    @app.get("/v1/models/{name:path}", dependencies=[ANY_KEY])
+    async def model(name: str) -> Response:
+        return JSONResponse(find_listed(await frontend.list_models(), name))
 
     @app.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
     async def stored_response() -> Response:

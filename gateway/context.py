@@ -7,6 +7,7 @@ from typing import Any
 from cluster_api.access import Caller
 from cluster_api.proto.generation_pb2 import ROUTE_AUTO, Placement, Reuse, Route, Timing
 from cluster_api.usage import RequestUsage
+from gateway.apis.tools import ToolUse
 from gateway.errors import ApiError
 
 
@@ -20,6 +21,8 @@ class ChatPrompt:
     """After the history: this turn's notices and the assistant's opener."""
     is_thinking: bool
     """Whether the answer starts as reasoning."""
+    is_continued: bool = False
+    """Whether the prompt ends inside the answer's text, after some of it."""
 
 
 @dataclass
@@ -39,10 +42,16 @@ class RequestContext:
     response_format: dict[str, Any] | None = None
     """For the prompt, where vLLM's request would give it to the grammar alone."""
     chat_prompt: ChatPrompt | None = None
-    has_markup_grammar: bool = False
-    """Whether a grammar writes K3's markers. It may spell them out of ordinary tokens."""
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    format_param: str = "structured_outputs"
+    """The field that asks for a format, in this request's API."""
+    is_format_strict: bool = False
+    num_rendered_tokens: int = 0
+    """The prompt's length, from before the cluster has answered."""
 
     engine_ids: list[str] = field(default_factory=list)
+    detokenizers: list[Any] = field(default_factory=list)
+    """Of a K3 chat, one for each choice."""
     placement: Placement | None = None
     reuse: Reuse | None = None
     timing: Timing | None = None
@@ -51,6 +60,8 @@ class RequestContext:
     first_token_at: float | None = None
     num_moves: int = 0
     """How often it was placed again, after losing a worker or a router."""
+    cut_call_id: str | None = None
+    """Of the call that a streamed answer ended in, unfinished."""
     has_answered: bool = False
     failure: ApiError | None = None
     """Why generation failed, which vLLM's handlers would flatten to a 500."""

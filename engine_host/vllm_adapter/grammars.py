@@ -18,6 +18,7 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 from vllm.v1.structured_output.request import get_structured_output_key
 
 from cluster_api.fork_server import ForkServer
+from engine_host.vllm_adapter.marker_tokens import use_marker_aware_backend
 
 _MAX_COMPILED_BYTES = 128 << 20
 _CONFIG_PARTS = ("model_config", "structured_outputs_config")
@@ -49,6 +50,7 @@ class GrammarCompiler:
     """
 
     def __init__(self, forks: ForkServer, manager: StructuredOutputManager) -> None:
+        use_marker_aware_backend()
         self._forks, self._manager = forks, manager
         self._cache = LRUCache[bytes, _Compiled](
             max(1, envs.VLLM_XGRAMMAR_CACHE_MB << 20), lambda compiled: compiled.num_bytes
@@ -125,6 +127,7 @@ class _TrialCompiler:
     """Made in the fork server, and called once in each of its processes."""
 
     def __init__(self, config: SimpleNamespace) -> None:
+        use_marker_aware_backend()
         self._config, self._manager = config, StructuredOutputManager(config)
         self._manager._get_backend("xgrammar")
 

@@ -69,12 +69,13 @@ def drop_k3_template_options(body: Body, ignored: set[str]) -> None:
             del options[name]
 
 
-def check_schemas(param: str, schemas: Iterable[Any]) -> None:
+def check_schemas(param: str, schemas: Iterable[Any], tool: str | None = None) -> None:
     for schema in filter(None, schemas):
         text = orjson.dumps(schema, option=orjson.OPT_SORT_KEYS)
         find = _find_problem if len(text) < 1 << 16 else _find_problem.__wrapped__
         if problem := find(text):
-            raise invalid(param, f"invalid JSON schema: {problem}")
+            whose = f" of the tool {tool!r}" if tool else ""
+            raise invalid(param, f"invalid JSON schema{whose}: {problem}")
 
 
 @lru_cache(maxsize=1024)

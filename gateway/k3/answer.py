@@ -9,11 +9,9 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from gateway.k3.markup import CLOSE, END, OPEN, SEP, SPELLINGS, reveal
+from gateway.k3.markup import CLOSE, END, OPEN, SEP, reveal
 
 _CONTROL = re.compile(f"([{OPEN}-{END}])")
-_SPELLED = re.compile("|".join(map(re.escape, SPELLINGS)))
-_BEGINNINGS = {spelling[:end] for spelling in SPELLINGS for end in range(1, len(spelling))}
 _ATTRIBUTE = re.compile(r'(\w+)="([^"]*)"')
 
 
@@ -33,10 +31,8 @@ class Piece:
 
 
 class AnswerReader:
-    def __init__(self, is_thinking: bool, takes_spellings: bool = False) -> None:
-        """`takes_spellings`: a marker spelled as text counts, as it does for a grammar."""
+    def __init__(self, is_thinking: bool) -> None:
         self._channel = "think" if is_thinking else "response"
-        self._takes_spellings, self._held = takes_spellings, ""
         self._tag_kind, self._tag = "", ""
         self._num_calls, self._is_in_call = 0, False
         self._lead = ""  # what precedes the call's next argument; empty if its JSON came whole
@@ -47,11 +43,13 @@ class AnswerReader:
     def is_thinking(self) -> bool:
         return self._channel == "think"
 
-    def read(self, text: str, is_last: bool = False, is_whole: bool = False) -> Piece:
+    @property
+    def is_in_call(self) -> bool:
+        return self._is_in_call
+
+    def read(self, text: str, is_whole: bool = False) -> Piece:
         """`is_whole`: the model ended the answer. A call that was cut off stays invalid JSON."""
         self._piece = Piece()
-        if self._takes_spellings:
-            text = self._unspell(text, is_last)
         for index, part in enumerate(_CONTROL.split(text)):
             if index % 2:
                 self._on_control(part)
@@ -62,14 +60,6 @@ class AnswerReader:
         if is_whole:
             self._end_call()
         return self._piece
-
-    def _unspell(self, text: str, is_last: bool) -> str:
-        text, self._held = _SPELLED.sub(lambda m: SPELLINGS[m[0]], self._held + text), ""
-        start = text.rfind("<")
-        if start < 0 or text[start:] not in _BEGINNINGS or (is_last and text[start:] == "<"):
-            return text
-        self._held = text[start:]
-        return text[:start]
 
     def _on_control(self, control: str) -> None:
         kind, tag = self._tag_kind, self._tag

@@ -36,15 +36,14 @@ def token_table(tokens: Sequence[str | None], special: Mapping[int, str]) -> lis
 class MarkupDecoder:
     """One answer's tokens, in order."""
 
-    def __init__(self, table: Sequence[bytes | str], hides_tags: bool = True) -> None:
-        """Tags cannot be hidden where a grammar may end them with ordinary tokens."""
+    def __init__(self, table: Sequence[bytes | str]) -> None:
         self._table, self._utf8 = table, _Utf8Decoder("replace")
-        self._hides_tags, self._is_in_tag = hides_tags, False
+        self._is_in_tag = False
 
     def decode(self, token_id: int) -> str:
         piece = self._table[token_id] if token_id < len(self._table) else b""
         if isinstance(piece, str):
-            self._is_in_tag = self._hides_tags and piece in (OPEN, CLOSE)
+            self._is_in_tag = piece in (OPEN, CLOSE)
             return self._utf8.decode(b"", final=True) + piece
         if self._is_in_tag:
             return piece.decode("latin-1").translate(_HIDE)

@@ -14,6 +14,7 @@ from gateway.context import CURRENT
 from gateway.vllm_adapter.engine_client import RouterClient
 from gateway.vllm_adapter.errors import from_exception
 from gateway.vllm_adapter.grammar_checks import GrammarChecker
+from gateway.vllm_adapter.k3_grammar import K3Grammars
 from gateway.vllm_adapter.k3_parser import K3Detokenizer, K3Vocabulary
 
 
@@ -46,9 +47,11 @@ class GatewayEngine(async_llm.AsyncLLM):
         renderer: Any,
         grammars: GrammarChecker,
         k3_vocabulary: K3Vocabulary | None,
+        strict_level: str | None,
     ) -> None:
         """`k3_vocabulary` is given where the gateway's own parser reads chat answers."""
         self._grammars, self._k3_vocabulary = grammars, k3_vocabulary
+        self._k3_grammars = k3_vocabulary and K3Grammars(k3_vocabulary.marker_ids, strict_level)
         with supplying(client, renderer):
             super().__init__(vllm_config, None, log_stats=False, log_requests=False)
 
@@ -56,19 +59,26 @@ class GatewayEngine(async_llm.AsyncLLM):
         self, prompt: Any, params: Any, request_id: str, **options: Any
     ) -> AsyncIterator[Any]:
         """The handlers count their `usage` from these outputs, so the tenant's count does too."""
-        prompts = CURRENT.get().usage.prompts
+        context = CURRENT.get()
+        prompts = context.usage.prompts
         async with aclosing(super().generate(prompt, params, request_id, **options)) as outputs:
             async for output in outputs:
                 num_tokens = sum(len(choice.token_ids) for choice in output.outputs)
                 prompts[request_id].tell(output.num_cached_tokens or 0, num_tokens)
+                for choice in output.outputs:
+                    # A stop token, or a repetition, must not pass for the end of a call.
+                    is_stopped = choice.finish_reason and context.detokenizers
+                    if is_stopped and context.detokenizers[choice.index].has_cut_call:
+                        choice.finish_reason = "length"
                 yield output
 
     async def add_request(self, request_id: str, prompt: Any, params: Any, **options: Any) -> Any:
         context = CURRENT.get()
         try:
             check_sizes(params)
+            context.num_rendered_tokens = len(prompt.get("prompt_token_ids", ()))
+            await self._place_grammar(params, options)
             if params.structured_outputs:
-                self._place_grammar(params.structured_outputs, options)
                 priority = options.get("priority", 0)
                 grammar = await self._grammars.check(params.structured_outputs)
                 prompt = self.input_processor.process_inputs(
@@ -80,21 +90,23 @@ class GatewayEngine(async_llm.AsyncLLM):
             context.failure = from_exception(error)
             raise GenerationError(context.failure.message) from None
         if self._k3_vocabulary and context.chat_prompt:
-            hides_tags = not context.has_markup_grammar
+            is_thinking = context.chat_prompt.is_thinking
             # vLLM takes no detokeniser class, so each new state's is replaced.
             # No output has been read yet: nothing above yields to the loop after the submit.
             for engine_id in context.engine_ids:
                 state = self.output_processor.request_states[engine_id]
-                state.detokenizer = K3Detokenizer(params, self._k3_vocabulary, hides_tags)
+                state.detokenizer = K3Detokenizer(params, self._k3_vocabulary, is_thinking)
+                context.detokenizers.append(state.detokenizer)
         return queue
 
-    def _place_grammar(self, grammar: Any, options: dict[str, Any]) -> None:
+    async def _place_grammar(self, params: Any, options: dict[str, Any]) -> None:
         """A grammar starts after the reasoning, unless it writes the reasoning's end itself."""
         context = CURRENT.get()
-        if context.chat_prompt:
-            source = grammar.structural_tag or ""  # in a regex or a choice, a marker is only text
-            context.has_markup_grammar = "<|close|>" in source
-            covers_reasoning = "<|close|>think" in source
+        if not context.chat_prompt:
+            if self._k3_vocabulary:
+                options["reasoning_ended"] = True  # a raw prompt has no reasoning to wait for
+        elif self._k3_grammars and (ours := await self._k3_grammars.choose(params, context)):
+            params.structured_outputs, options["reasoning_ended"] = ours, True
+        elif params.structured_outputs:
+            covers_reasoning = "<|close|>think" in (params.structured_outputs.structural_tag or "")
             options["reasoning_ended"] = covers_reasoning or not context.chat_prompt.is_thinking
-        elif self._k3_vocabulary:
-            options["reasoning_ended"] = True  # a raw prompt has no reasoning to wait for

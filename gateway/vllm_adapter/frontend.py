@@ -7,6 +7,7 @@ from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from cluster_api.config.gateway import GatewayConfig
 from cluster_api.fork_server import ForkServer
+from gateway.apis.models import for_both_sdks
 from gateway.body import Body
 from gateway.context import RequestContext
 from gateway.errors import ApiError
@@ -21,6 +22,7 @@ _CALLS: dict[ApiPath, type[HandlerCall]] = {
     ApiPath.COMPLETIONS: completions.CompletionCall,
     ApiPath.CHAT: completions.ChatCall,
     ApiPath.RESPONSES: responses.ResponsesCall,
+    ApiPath.INPUT_TOKENS: responses.InputTokensCall,
     ApiPath.MESSAGES: messages.MessagesCall,
     ApiPath.COUNT_TOKENS: messages.CountTokensCall,
     ApiPath.TOKENIZE: completions.TokenizeCall,
@@ -57,7 +59,7 @@ class VllmFrontend:
 
     async def list_models(self) -> Any:
         listed = await self._serving.handlers.openai_serving_models.show_available_models()
-        return listed.model_dump()
+        return for_both_sdks(listed.model_dump())
 
     def metrics(self) -> bytes:
         return generate_latest(self._registry)

@@ -11,9 +11,11 @@ from vllm.renderers.chat_utils import parse_chat_messages_async
 
 from cluster_api.config.gateway import GatewayConfig
 from gateway.context import CURRENT, ChatPrompt, RequestContext
-from gateway.conversation import Message, images_of
+from gateway.conversation import Message, images_of, newest_request, notice
 from gateway.errors import invalid
 from gateway.k3.encoder import ChatEncoder, Encoded, Options
+from gateway.k3.results import label_results
+from gateway.vllm_adapter.errors import from_exception
 from gateway.vllm_adapter.k3_parser import K3Vocabulary
 from gateway.vllm_adapter.renderer import CheckedRendering
 
@@ -62,15 +64,15 @@ class K3Renderer(CheckedRendering, kimi_k3.KimiK3Renderer):
         self, messages: list[Message], params: Any
     ) -> tuple[list[Message], Any]:
         context, prompt = CURRENT.get(), {}
+        messages = label_results(messages, context.ignored)
         if images := images_of(messages):
-            prompt = await self._load_images(images, params)
+            prompt = await self._load_readable_images(messages, params, context.ignored)
             messages = [_without_urls(message) for message in messages]
-        messages = kimi_k3._normalize_k3_tool_messages(messages)
         options = self._template_options(params, context)
         is_continued = options.pop("continue_final_message", False)
         if is_continued:
             if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
-                raise invalid("messages", "only an assistant's text can be continued")
+                raise invalid("messages", "the last one is continued, so it must be assistant text")
             options.pop("tool_choice", None)
             options.pop("response_format", None)
         encoded = await self._tokenise(messages, options, context.caller.tenant)
@@ -83,6 +85,7 @@ class K3Renderer(CheckedRendering, kimi_k3.KimiK3Renderer):
             0 if images and _has_system_image(messages) else encoded.num_system_tokens,
             encoded.num_tail_tokens,
             bool(options.get("thinking", True) and options.get("add_generation_prompt")),
+            is_continued and bool(messages[-1]["content"]),
         )
         return messages, {**prompt, "prompt_token_ids": ids}
 
@@ -97,12 +100,35 @@ class K3Renderer(CheckedRendering, kimi_k3.KimiK3Renderer):
         del options["tokenize"]
         if context.num_inline_tools and options.get("tools"):
             options["tools"] = options["tools"][: -context.num_inline_tools]
+        if options.get("tools"):
+            options["tools"] = [_as_declared(tool) for tool in options["tools"]]
         if params.tool_choice not in (None, "auto"):
             # The format has no notice for a named tool. The grammar holds the model to the name.
             options["tool_choice"] = "none" if params.tool_choice == "none" else "required"
         if response_format := params.response_format or context.response_format:
             options["response_format"] = kimi_k3._dump_k3_template_value(response_format)
         return options
+
+    async def _load_readable_images(
+        self, messages: list[Message], params: Any, ignored: set[str]
+    ) -> dict[str, Any]:
+        """An image in the history that can no longer be loaded becomes a notice."""
+        try:
+            return await self._load_images(images_of(messages), params)
+        except Exception as error:
+            newest = newest_request(messages)
+            earlier = images_of([message for message in messages if message is not newest])
+            if not earlier or from_exception(error).status >= 500:
+                raise
+        for image in earlier:
+            try:
+                await self._load_images([image], params)
+            except Exception:
+                ignored.add("image")
+                image.clear()
+                image.update(notice("an image that could not be loaded"))
+        images = images_of(messages)
+        return await self._load_images(images, params) if images else {}
 
     async def _load_images(self, images: list[dict[str, Any]], params: Any) -> dict[str, Any]:
         _, data, _ = await parse_chat_messages_async(
@@ -115,6 +141,12 @@ class K3Renderer(CheckedRendering, kimi_k3.KimiK3Renderer):
             mm_processor_kwargs=params.mm_processor_kwargs,
         )
         return {"multi_modal_data": data}
+
+
+def _as_declared(tool: dict[str, Any]) -> dict[str, Any]:
+    """Without the nulls that vLLM puts for what the client left out."""
+    function = {name: value for name, value in tool["function"].items() if value is not None}
+    return {**tool, "function": function}
 
 
 def _without_urls(message: Message) -> Message:

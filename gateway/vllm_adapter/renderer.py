@@ -6,8 +6,9 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from cluster_api.config.gateway import GatewayConfig
-from gateway.conversation import Message, images_of, read_conversation
-from gateway.errors import invalid
+from gateway.context import CURRENT
+from gateway.conversation import ConversationReader, Message
+from gateway.documents import DocumentReader
 from gateway.token_ids import by_largest
 from gateway.vllm_adapter.context_limit import ContextLimit
 
@@ -17,15 +18,16 @@ class CheckedRendering(ContextLimit):
 
     def __init__(self, vllm_config: VllmConfig, tokenizer: Any, config: GatewayConfig) -> None:
         super().__init__(vllm_config, tokenizer)
-        self._gateway_config = config
+        self._gateway_config, self._documents = config, DocumentReader()
 
     def validate_token_ids(self, token_ids: Sequence[int], **options: Any) -> None:
         by_largest(super().validate_token_ids)(token_ids, **options)
 
     async def render_messages_async(self, given: Sequence[Any], params: Any) -> Any:
-        messages = read_conversation(given, self._gateway_config)
-        if not self.model_config.supports_multimodal_inputs and images_of(messages):
-            raise invalid("messages", "this model does not take images")
+        context, takes_images = CURRENT.get(), self.model_config.supports_multimodal_inputs
+        reader = ConversationReader(self._gateway_config, takes_images, context.ignored)
+        messages = reader.read(given)
+        await self._documents.read(messages, context.caller.tenant, context.ignored)
         await self.check_chat_size(messages, params)
         return await self.render_checked(messages, params)
 

@@ -47,7 +47,9 @@ async def build_serving(
         if parses_calls or vllm_config.structured_outputs_config.reasoning_parser:
             vocabulary = renderer.vocabulary
     grammars = GrammarChecker(forks, vllm_config)
-    engine = GatewayEngine(vllm_config, RouterClient(streams), renderer, grammars, vocabulary)
+    engine = GatewayEngine(
+        vllm_config, RouterClient(streams), renderer, grammars, vocabulary, args.tool_strict_level
+    )
     handlers = State()
     await init_app_state(engine, handlers, args, ("generate",))
     if vocabulary:

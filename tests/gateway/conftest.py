@@ -35,6 +35,7 @@ SETTINGS = {
         },
     },
 }
+SDK_OPTIONS = {"api_key": "key", "max_retries": 0, "_strict_response_validation": True}
 
 
 def pytest_collection_modifyitems(items):
@@ -72,11 +73,11 @@ def http(scripted, router):
 
 @pytest.fixture
 def openai_sdk(http):
-    with openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="key", max_retries=0) as client:
+    with openai.OpenAI(base_url=f"{http.base_url}/v1", **SDK_OPTIONS) as client:
         yield client
 
 
 @pytest.fixture
 def anthropic_sdk(http):
-    with anthropic.Anthropic(base_url=str(http.base_url), api_key="key", max_retries=0) as client:
+    with anthropic.Anthropic(base_url=str(http.base_url), **SDK_OPTIONS) as client:
         yield client

@@ -3,14 +3,10 @@ import json
 import pytest
 
 from gateway.k3.answer import AnswerReader
-from gateway.k3.markup import MarkupDecoder, token_table
-from k3_cpu.checkpoints.vocabulary import CONTROL_TOKENS, tokenizer_json
+from gateway.k3.markup import MarkupDecoder
 from tests.support.agents import call_of
-from tests.support.scripted_router import tokens_of
+from tests.support.scripted_router import TABLE, tokens_of
 
-TABLE = token_table(
-    [*tokenizer_json()["model"]["vocab"], *CONTROL_TOKENS], dict(enumerate(CONTROL_TOKENS, 256))
-)
 A, B = call_of("a"), call_of("b", 2)
 BOTH = [("read", {"path": "a"}), ("read", {"path": "b"})]
 SPELLED = "<|close|>argument<|sep|><|open|>tools<|sep|><|end_of_msg|>"
@@ -42,12 +38,12 @@ CASES = {
 }
 
 
-def read(tokens, cuts, takes_spellings=False, is_whole=True):
-    decoder = MarkupDecoder(TABLE, hides_tags=not takes_spellings)
-    reader, reasoning, content, calls = AnswerReader(True, takes_spellings), "", "", []
+def read(tokens, cuts, is_whole=True):
+    decoder = MarkupDecoder(TABLE)
+    reader, reasoning, content, calls = AnswerReader(True), "", "", []
     for start, end in zip([0, *cuts], [*cuts, None], strict=True):
         text = "".join(map(decoder.decode, tokens[start:end]))
-        piece = reader.read(text, end is None, end is None and is_whole)
+        piece = reader.read(text, end is None and is_whole)
         reasoning, content = reasoning + piece.reasoning, content + piece.content
         for call in piece.calls:
             if call.name:
@@ -64,14 +60,6 @@ def test_an_answer_reads_the_same_however_it_is_split(case):
     assert [reasoning, content, [(name, json.loads(text)) for name, text in calls]] == expected
     for cuts in (*([cut] for cut in range(len(tokens))), list(range(len(tokens)))):
         assert read(tokens, cuts) == whole
-
-
-def test_under_a_grammar_a_spelled_marker_counts():
-    text = CASES["calls"][0]
-    spelled = text.replace("⟨", "<|open|>").replace("⟩", "<|sep|>").replace("t⟦", "1 < 2<⟦")
-    tokens = tokens_of(spelled)
-    for cuts in ([], list(range(len(tokens)))):
-        assert read(tokens, cuts, True) == ("w", "1 < 2<", read(tokens_of(text), [])[2])
 
 
 def test_a_call_that_was_cut_off_is_not_valid_json():

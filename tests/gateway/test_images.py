@@ -94,6 +94,19 @@ def test_results_pair_with_their_calls_across_an_image(http, router):
     prompt = text_of(router.requests[0])
     assert 'tool="ls" index="1"⟩files' in prompt and 'tool="view" index="2"' in prompt
     assert len(router.requests[0].media) == 1
+    assert "image 84x56" in prompt.rpartition('index="2"⟩')[2].partition("⟦message⟩")[0]
+    assert 'role="user"' not in prompt
+
+
+@pytest.mark.parametrize("url", ["data:image/png;base64,AAAA", "https://unlisted.invalid/a.png"])
+def test_an_image_in_the_history_that_cannot_be_loaded_becomes_a_notice(http, router, url):
+    messages = [
+        {"role": "user", "content": [{"type": "image_url", "image_url": {"url": each}}]}
+        for each in (url, data_url("red"))
+    ]
+    response = http.post(CHAT, json={"messages": messages})
+    assert response.headers["x-baton-ignored"] == "image"
+    assert "[Left out: " in text_of(router.requests[0]) and len(router.requests[0].media) == 1
 
 
 def test_only_a_listed_host_is_fetched_from(http, image_host, tmp_path):

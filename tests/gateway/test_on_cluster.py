@@ -1,17 +1,21 @@
 """The vendors' SDKs against real workers. Grammars put words in the untrained model's mouth."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
 import pytest
+from hypothesis import HealthCheck, given, settings
+from jsonschema import validate
 
 from k3_cpu.checkpoints.vocabulary import CLOSE, END_OF_MESSAGE, OPEN, SEP, control_id
 from tests.support.agents import answer_with, call_of, make_agent
 from tests.support.answers import fresh_salt, prompt_of
 from tests.support.cluster import wait_for
+from tests.support.schemas import SCHEMAS, without_repeats
 
-# The model would otherwise spell each marker out of ordinary tokens, as a grammar allows.
+# The model would otherwise spell each marker out of ordinary tokens, as a client's grammar allows.
 MARKERS_FIRST = {ord("<"): -100} | {control_id(token): 100 for token in (OPEN, CLOSE, SEP)}
 ENUM = {
     "type": "object",
@@ -27,6 +31,7 @@ def sdks(cluster):
     options = {
         "api_key": "unused",
         "max_retries": 0,
+        "_strict_response_validation": True,
         "default_headers": {"x-baton-route": "disaggregated"},
     }
     with (
@@ -66,7 +71,6 @@ def test_a_forced_call_follows_the_reasoning(cluster, sdks, choice):
         tool_choice=choice,
         max_tokens=300,
         seed=1,
-        logit_bias={ord("<"): -100, control_id(OPEN): -35},  # one argument, and real markers
         parallel_tool_calls=False,
         extra_body={"thinking": {"type": "enabled", "budget_tokens": 4}},
     )
@@ -86,6 +90,60 @@ def test_json_output_fits_its_schema(cluster, sdks):
         extra_body={"seed": 1, "logit_bias": {ord(" "): -100}},
     )
     assert "".join(answer.output_text.split()) in ('{"k":"a"}', '{"k":"b"}')
+
+
+def test_what_is_sampled_under_a_schema_validates_and_the_next_turn_resumes_after_it(cluster, sdks):
+    schemas = []
+
+    @settings(
+        derandomize=True, max_examples=24, database=None, suppress_health_check=[*HealthCheck]
+    )
+    @given(SCHEMAS)
+    def draw(schema):
+        schemas.append(schema)
+
+    def converse(number, schema):
+        """Whether the answer finished, and whether the encoder spells it as the model did."""
+        function = {"name": "f", "parameters": schema, "strict": True}
+        endings = {control_id(CLOSE): 9} | dict.fromkeys(b'"]},', 7)
+        fields = {
+            "model": cluster.model,
+            "tools": [{"type": "function", "function": function}],
+            # A forced call or a `response_format` would put a notice before the answer, which the
+            # next prompt lacks. So a bias asks for the call, and `structured_outputs` for JSON.
+            "logit_bias": endings | {control_id(OPEN): 20},
+            "parallel_tool_calls": False,
+            "seed": number,
+            "extra_body": {"cache_salt": fresh_salt(), "thinking": {"budget_tokens": 4}},
+        }
+        if not number % 2:
+            del fields["tools"], fields["parallel_tool_calls"]
+            fields["extra_body"]["structured_outputs"] = {"json": schema}
+        first = sdks[0].chat.completions.create(messages=HELLO, max_tokens=400, **fields)
+        (choice,), used = first.choices, first.usage
+        if choice.finish_reason == "length":
+            return False, False
+        calls = choice.message.tool_calls or ()
+        arguments = [call.function.arguments for call in calls]
+        for text in arguments if number % 2 else [choice.message.content]:
+            validate(json.loads(text, object_pairs_hook=without_repeats), schema)
+        assert calls or not number % 2
+        results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in calls]
+        history = [*HELLO, choice.message.to_dict(), *(results or HELLO)]
+        second = sdks[0].chat.completions.create(messages=history, max_tokens=1, **fields)
+        # `1.50` or `\\u0041` comes back as `1.5` or `A`, and then the prompt differs from there on.
+        is_same = all(
+            json.dumps(json.loads(text), ensure_ascii=False) == text for text in arguments
+        )
+        known = used.total_tokens - 1 if is_same else used.prompt_tokens - 64
+        assert second.usage.prompt_tokens_details.cached_tokens >= known, choice
+        return True, is_same
+
+    draw()
+    with ThreadPoolExecutor(8) as threads:
+        outcomes = list(threads.map(converse, range(len(schemas)), schemas))
+    print(outcomes)
+    assert outcomes.count((True, True)) >= len(schemas) * 2 // 3
 
 
 def test_n_seeds_logprobs_echo_and_min_tokens_cross_prefill_and_decode(cluster):

@@ -38,7 +38,11 @@ CASES = [
     ("/detokenize", '{"tokens": [999]}', 400, "out of vocabulary"),
     (*with_fields(CHAT, response_format=BAD_FORMAT, stream=True), 400, "invalid JSON schema"),
     (*with_fields(CHAT, structured_outputs={"regex": "("}, stream=True), 400, "regex"),
-    (*with_fields(MESSAGES, tools=[{"name": "f", "input_schema": BAD_SCHEMA}]), 400, "schema"),
+    (
+        *with_fields(MESSAGES, tools=[{"name": "f", "input_schema": BAD_SCHEMA, "strict": True}]),
+        400,
+        "tool 'f'",
+    ),
     (*with_fields(CHAT, n=9), 400, "limits.choices"),
     (*with_fields(CHAT, messages=[USER] * 201), 400, "limits.messages"),
     (*with_fields(MESSAGES, tools=[{"name": "f", "input_schema": {}}] * 21), 400, "limits.tools"),

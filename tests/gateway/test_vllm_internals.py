@@ -225,13 +225,14 @@ async def test_another_models_renderer_gets_the_same_checks():
             await gateway.ask(ApiPath.TOKENIZE, messages=[{"role": "nobody", "content": "a"}])
 
 
-async def test_anthropics_converter_calls_our_hooks_for_each_message(gateway):
+async def test_another_model_gets_a_results_images_and_the_system_text_where_it_takes_them():
     image = {"type": "image", "source": {"type": "url", "url": "data:,"}}
     results = [{"type": "tool_result", "tool_use_id": name, "content": [image]} for name in "ab"]
     messages = [{"role": "user", "content": results}, {"role": "system", "content": "Later."}]
-    request = gateway.read(ApiPath.MESSAGES, messages=messages, max_tokens=1).request
-    roles = [message["role"] for message in request.messages]
-    assert roles == ["tool", "tool", "user", "user", "system"]
+    template = "--chat-template={{ raise_exception('system must come first') }}"
+    async with open_gateway("--tokenizer-mode=hf", template) as gateway:
+        request = gateway.read(ApiPath.MESSAGES, messages=messages, max_tokens=1).request
+    assert [message["role"] for message in request.messages] == ["system", "tool", "tool", "user"]
 
 
 async def test_responses_items_are_parsed_without_the_union(gateway):

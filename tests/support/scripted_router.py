@@ -14,9 +14,21 @@ from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto import router_pb2, router_pb2_grpc
 from cluster_api.proto.roster_pb2 import ComponentStatus
 from cluster_api.tokens import is_bare, pack_outputs
-from k3_cpu.checkpoints.vocabulary import CLOSE, END_OF_MESSAGE, OPEN, SEP, control_id
+from gateway.k3.markup import token_table
+from k3_cpu.checkpoints.vocabulary import (
+    CLOSE,
+    CONTROL_TOKENS,
+    END_OF_MESSAGE,
+    OPEN,
+    SEP,
+    control_id,
+    tokenizer_json,
+)
 from tests.support.cluster import HOST, START_SECONDS, component, free_port, wait_for
 
+TABLE = token_table(
+    [*tokenizer_json()["model"]["vocab"], *CONTROL_TOKENS], dict(enumerate(CONTROL_TOKENS, 256))
+)
 _MARKS = {"⟨": OPEN, "⟦": CLOSE, "⟩": SEP, "∎": END_OF_MESSAGE}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
 from gateway.apis import checks
+from gateway.apis.tools import Function, read_allowed_tools, read_tool_use
 from gateway.body import Body
 from gateway.context import RequestContext
 from gateway.frontend import ApiCall
@@ -24,6 +25,7 @@ class HandlerCall(ApiCall):
         checks.check_body(body, serving.limits)
         if serving.is_k3:
             checks.drop_k3_template_options(body, context.ignored)
+        self._allowed_tools: list[str] | None = None
         self.request = self.read(body)
 
     @abstractmethod
@@ -50,7 +52,31 @@ class HandlerCall(ApiCall):
     def check_count(self, param: str, count: int, limit: str) -> None:
         checks.check_count(param, count, self.serving.limits, limit)
 
-    def check_tools(self, tools: list[Any] | None) -> None:
-        """Of Chat Completions' form, as vLLM has validated them."""
-        self.check_count("tools", len(tools or ()), "tools")
-        checks.check_schemas("tools", (tool.function.parameters for tool in tools or ()))
+    def take_allowed_tools(self, body: Body) -> Any:
+        """Leaves only the mode of an `allowed_tools` choice, which vLLM lacks, and returns it."""
+        choice = body.get("tool_choice")
+        if not (isinstance(choice, dict) and choice.get("type") == "allowed_tools"):
+            return None
+        mode, self._allowed_tools = read_allowed_tools(choice.get("allowed_tools", choice))
+        body["tool_choice"] = mode
+        return {**choice, "mode": mode}
+
+    def read_tools(self, request: Any, functions: list[Function] | None = None) -> None:
+        """`functions` are by default those of a Chat Completions request."""
+        if functions is None:
+            functions = [vars(tool.function) for tool in request.tools or ()]
+        self.check_count("tools", len(functions), "tools")
+        choice, only = getattr(request, "tool_choice", None), self._allowed_tools
+        if not isinstance(choice, str | None):
+            choice, only = "required", [getattr(choice, "function", choice).name]
+        is_parallel = getattr(request, "parallel_tool_calls", None) is not False
+        self.context.tool_use = read_tool_use(functions, choice, only, is_parallel)
+        if self._allowed_tools is not None and not self.serving.is_k3:
+            # Without our grammar, the only way to forbid a tool is not to show it.
+            names = (getattr(getattr(t, "function", t), "name", None) for t in request.tools)
+            pairs = zip(request.tools, names, strict=True)
+            request.tools = [tool for tool, name in pairs if name in self._allowed_tools]
+
+    def read_format(self, param: str, schema: Any, is_strict: bool | None) -> None:
+        checks.check_schemas(param, [schema])
+        self.context.format_param, self.context.is_format_strict = param, bool(is_strict)

@@ -56,14 +56,18 @@ class ChatCall(HandlerCall):
         self.context.num_choices = request.n or 1
         self.check_count("n", self.context.num_choices, "choices")
         _check_output_schemas(request)
+        if wanted := request.response_format:
+            wrapper = getattr(wanted, "json_schema", None)
+            self.read_format("response_format", None, wrapper and wrapper.strict)
         return request
 
     def read_chat(self, model: Any, body: Body) -> Any:
         messages = prepare_chat(body, self.context)
-        # `read_conversation` checks the messages, at a fraction of the cost of vLLM's unions.
+        self.take_allowed_tools(body)
+        # `ConversationReader` checks the messages, at a fraction of the cost of vLLM's unions.
         request = self.validate(model, {**body, "messages": []})
         request.messages = messages
-        self.check_tools(request.tools)
+        self.read_tools(request)
         return request
 
     async def handle(self) -> Any:

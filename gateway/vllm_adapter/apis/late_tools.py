@@ -4,20 +4,9 @@ Claude Code adds a tool to `tools` when its search finds one. At the top of the 
 change every token after it.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 from gateway.conversation import Message
-
-
-def names_loaded_by(message: Any) -> Iterator[str]:
-    """`message` is Anthropic's, as vLLM has validated it."""
-    for block in message.content if isinstance(message.content, list) else ():
-        if block.type == "tool_addition":
-            yield getattr(block.tool, "definition", block.tool).name
-        for item in block.content if isinstance(block.content, list) else ():
-            if item.get("type") == "tool_reference":
-                yield item.get("tool_name") or item.get("name")
 
 
 def declare_in_place(request: Any, early: set[str]) -> int:
@@ -28,10 +17,14 @@ def declare_in_place(request: Any, early: set[str]) -> int:
     tools = request.tools or []
     late = [tool for tool in tools if tool.function.name not in early]
     undeclared = {tool.function.name: tool for tool in late}
+    messages = []
     for message in request.messages:
         if names := message.pop("loads", None):
             found = (undeclared.pop(name, None) for name in names)
             message["tools"] = [_declaration(tool) for tool in found if tool]
+        if not names or message["tools"]:
+            messages.append(message)
+    request.messages = messages
     tools[:] = [*(tool for tool in tools if tool.function.name in early), *late]
     return len(late)
 

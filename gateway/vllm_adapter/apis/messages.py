@@ -3,7 +3,6 @@
 from typing import Any
 
 import orjson
-from pydantic_core import from_json
 from vllm.entrypoints.anthropic.protocol import (
     AnthropicCountTokensRequest,
     AnthropicCountTokensResponse,
@@ -13,35 +12,17 @@ from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
-from gateway.apis.checks import check_schemas
+from gateway.apis.messages import MessagesReader, as_object
+from gateway.apis.tools import check_strict
 from gateway.body import Body
-from gateway.conversation import without_billing_line
+from gateway.conversation import Message
 from gateway.errors import ApiError, invalid
 from gateway.frontend import server_event
 from gateway.vllm_adapter.apis.call import HandlerCall
-from gateway.vllm_adapter.apis.late_tools import declare_in_place, names_loaded_by
+from gateway.vllm_adapter.apis.late_tools import declare_in_place
 
 # vLLM's extensions to Chat Completions that mean the same here.
 _EXTENSIONS = ("seed", "ignore_eos", "logit_bias", "structured_outputs", "priority")
-_RESULT_BLOCKS = ("text", "image", "tool_reference")
-
-
-class _MessagesConverter(AnthropicServingMessages):
-    @classmethod
-    def _build_base_request(cls, request: Any, messages: list[Any]) -> Any:
-        converted = super()._build_base_request(request, [])
-        converted.messages = messages  # `read_conversation` checks them
-        return converted
-
-    @classmethod
-    def _convert_messages(cls, messages: list[Any], converted: list[Any], **options: Any) -> None:
-        for message in messages:
-            own: list[Any] = []
-            super()._convert_messages([message], own, **options)
-            # A result's image becomes a user message, which must not part it from the next result.
-            converted += sorted(own, key=lambda each: each["role"] != "tool")
-            if names := list(names_loaded_by(message)):
-                converted.append({"role": "system", "content": "", "loads": names})
 
 
 class MessagesCall(HandlerCall):
@@ -50,14 +31,16 @@ class MessagesCall(HandlerCall):
 
     def read(self, body: Body) -> Any:
         extensions = {name: body.pop(name) for name in _EXTENSIONS if name in body}
-        given = self.validate(self.model, body)
-        self._check_blocks(given)
+        check_strict("tools", body.get("tools"))
+        if not isinstance(messages := body.get("messages"), list):
+            raise invalid("messages", "must be a list")
+        # vLLM gets only the changes to the tools: its conversion drops what it does not know.
+        given = self.validate(self.model, body | {"messages": _changes(messages), "system": None})
         if body.get("metadata"):
             self.context.ignored.add("metadata")
-        handler, is_k3 = self.handlers.anthropic_serving_messages, self.serving.is_k3
-        # K3 reads a system message wherever it stands, so a new reminder changes nothing earlier.
-        merges = handler._merge_inline_system and not is_k3
-        request = _MessagesConverter.to_chat_completion_request(given, merge_inline_system=merges)
+        is_k3 = self.serving.is_k3
+        request = AnthropicServingMessages.to_chat_completion_request(given)
+        request.messages = self._read_messages(body.get("system"), messages)
         request.request_id = self.request_id
         if extensions:
             checked = ChatCompletionRequest.model_validate({"messages": [], **extensions})
@@ -65,7 +48,7 @@ class MessagesCall(HandlerCall):
                 setattr(request, name, getattr(checked, name))
         if given.thinking is None and request.reasoning_effort is None:
             request.reasoning_effort = "none"  # in this API, thinking is off unless asked for
-        if given.messages and given.messages[-1].role == "assistant":
+        if messages and messages[-1]["role"] == "assistant":
             request.add_generation_prompt, request.continue_final_message = False, True
         self._check_tools(request)
         if is_k3:
@@ -74,48 +57,49 @@ class MessagesCall(HandlerCall):
         return request
 
     def _check_tools(self, request: Any) -> None:
-        self.check_tools(request.tools)
         if request.response_format:
-            check_schemas("output_config", [request.response_format.json_schema.json_schema])
+            self.read_format("output_config", request.response_format.json_schema.json_schema, None)
         names, choice = [tool.function.name for tool in request.tools or ()], request.tool_choice
         if choice in (None, "auto", "none"):
             request.tool_choice = choice if names else "none"
         elif not names or (choice != "required" and choice.function.name not in names):
             raise invalid("tool_choice", "asks for a tool that is not in `tools`")
+        self.read_tools(request)
 
-    def _check_blocks(self, given: Any) -> None:
-        """Refuses or names whatever vLLM's conversion would drop."""
-        contents = [("system", given.system), *((m.role, m.content) for m in given.messages)]
-        for role, content in contents:
-            for block in content if isinstance(content, list) else ():
-                if role == "system" and block.type == "text":
-                    block.text = without_billing_line(block.text or "")
-                elif role == "system" and block.type not in ("tool_addition", "tool_removal"):
-                    raise invalid("system", f"takes only text, not a {block.type} block")
-                elif role == "user" and block.type in ("thinking", "tool_use"):
-                    raise invalid("messages", f"a {block.type} block belongs to the assistant")
-                elif block.type in ("redacted_thinking", "tool_reference"):
-                    self.context.ignored.add(block.type)
-                elif block.type == "image" and not block.source:
-                    raise invalid("messages", "an image block needs a `source`")
-                if block.is_error:
-                    self.context.ignored.add("is_error")
-                for item in block.content if isinstance(block.content, list) else ():
-                    if item.get("type") not in _RESULT_BLOCKS:
-                        raise invalid("messages", "a tool_result may hold only text and images")
+    def _read_messages(self, system: Any, given: list[Any]) -> list[Message]:
+        is_k3 = self.serving.is_k3
+        reader = MessagesReader(self.context.ignored, takes_images_in_results=is_k3)
+        if isinstance(system, list) and _changes([{"role": "system", "content": system}]):
+            raise invalid("system", "takes only text")
+        messages = reader.read({"role": "system", "content": system}, "system")
+        for index, message in enumerate(given):
+            messages += reader.read(message, f"messages[{index}]")
+        if is_k3:  # it reads a system message in place, so a reminder changes nothing earlier
+            return messages
+        messages = [message for message in messages if "loads" not in message]
+        if not self.handlers.anthropic_serving_messages._merge_inline_system:
+            return messages
+        text = "".join(each["content"] for each in messages if each["role"] == "system")
+        others = [message for message in messages if message["role"] != "system"]
+        return [{"role": "system", "content": text}, *others] if text else others
 
     async def handle(self) -> Any:
         return await self.handlers.anthropic_serving_messages.create_chat_completion(self.request)
 
     def dump(self, answer: Any) -> Any:
         for call in answer.choices[0].message.tool_calls:
-            call.function.arguments = _as_object(call.function.arguments)
+            call.function.arguments = as_object(call.function.arguments)
         message = self.handlers.anthropic_serving_messages.messages_full_converter(answer)
         return {"stop_sequence": None} | message.model_dump(exclude_none=True)
 
     def frame(self, event: str) -> str:
         is_repeat = self._has_started and event.startswith("event: message_start")
         self._has_started = True
+        if event.startswith("event: content_block_start"):
+            data = orjson.loads(event.partition("data: ")[2])
+            if data["content_block"]["type"] == "thinking":  # the SDK's type requires it
+                data["content_block"]["signature"] = ""
+            return server_event(data, is_named=True)
         return "" if is_repeat else event
 
     def heartbeat(self) -> str:
@@ -131,7 +115,8 @@ class MessagesCall(HandlerCall):
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {"input_tokens": 0, "output_tokens": 0},  # `message_delta` has the counts
+            # How much of it was cached is not known yet. `message_delta` says.
+            "usage": {"input_tokens": self.context.num_rendered_tokens, "output_tokens": 0},
         }
         return server_event({"type": "message_start", "message": message}, is_named=True) + ping
 
@@ -153,10 +138,10 @@ class CountTokensCall(MessagesCall):
         return answer.model_dump(exclude_none=True)
 
 
-def _as_object(arguments: str) -> str:
-    """`input` must be an object even if the call was cut off: it keeps the finished arguments."""
-    try:
-        parsed = from_json(arguments, allow_partial=True)
-    except ValueError:
-        parsed = None
-    return orjson.dumps(parsed if isinstance(parsed, dict) else {}).decode()
+def _changes(messages: list[Any]) -> list[Any]:
+    """The blocks of system messages that add or remove a tool."""
+    systems = (m for m in messages if isinstance(m, dict) and m.get("role") == "system")
+    lists = (m["content"] for m in systems if isinstance(m.get("content"), list))
+    kinds = ("tool_addition", "tool_removal")
+    blocks = [b for each in lists for b in each if isinstance(b, dict) and b.get("type") in kinds]
+    return [{"role": "system", "content": blocks}] if blocks else []

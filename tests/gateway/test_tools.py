@@ -1,0 +1,174 @@
+"""Tools, formats, stop strings and Moonshot's fields in each API, over a scripted router."""
+
+import json
+
+import pytest
+
+from cluster_api.proto import generation_pb2 as pb
+from tests.support.agents import SCHEMA, answer_with, bodies, call_of, events_of, make_agent
+from tests.support.scripted_router import says, text_of, tokens_of
+
+CHAT, RESPONSES, MESSAGES = PATHS = list(bodies())[1:]
+each_api = pytest.mark.parametrize("path", PATHS)
+
+
+def tool(path, name="read", schema=SCHEMA, **fields):
+    if path == MESSAGES:
+        return {"name": name, "input_schema": schema, **fields}
+    function = {"name": name, "parameters": schema, **fields}
+    return {"type": "function", **({"function": function} if path == CHAT else function)}
+
+
+def json_format(path, schema=SCHEMA, **fields):
+    wanted = {"name": "n", "schema": schema, **fields}
+    return {
+        CHAT: {"response_format": {"type": "json_schema", "json_schema": wanted}},
+        RESPONSES: {"text": {"format": {"type": "json_schema", **wanted}}},
+        MESSAGES: {"output_config": {"format": {"type": "json_schema", "schema": schema}}},
+    }[path]
+
+
+def post(http, path, **fields):
+    return http.post(path, json={**bodies()[path], **fields})
+
+
+def sent(router):
+    """The engine's request, in which a grammar's text can be searched."""
+    return b"".join(router.requests[-1].engine_request).decode(errors="replace").replace("\\", "")
+
+
+@pytest.fixture(params=["chat", "responses", "messages"])
+def api(request):
+    return request.param
+
+
+@pytest.fixture(params=["streamed", "whole"])
+def agent(request, api, openai_sdk, anthropic_sdk):
+    return make_agent(api, openai_sdk, anthropic_sdk, "k3", request.param == "streamed")
+
+
+@pytest.mark.parametrize("step", [1, 500])
+def test_a_stop_string_applies_to_the_answers_text_only(agent, api, router, step):
+    stop = {"stop_sequences" if api == "messages" else "stop": ["Q:"]}
+    router.script = says(answer_with(call_of("Q: a"), reasoning="Q: what? Q", text=": Q"), step)
+    turn = agent.turn(**stop)
+    assert (turn.reasoning, turn.text, turn.calls[0][2]) == ("Q: what? Q", ": Q", {"path": "Q: a"})
+    agent.answer([(turn.calls[0][0], "done")])
+    router.script = says(answer_with(call_of("a"), reasoning="Q: why", text="Four. Q: next"), step)
+    turn = agent.turn(**stop)
+    assert (turn.reasoning, turn.text, turn.calls) == ("Q: why", "Four. ", [])
+
+
+def test_a_marker_that_is_spelled_under_a_grammar_stays_text(agent, api, router):
+    reasoning = "The file has <|close|>think<|sep|> in it."
+    router.script = says(answer_with(call_of("a"), reasoning=reasoning), step=3)
+    single = {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}
+    turn = agent.turn(**(single if api == "messages" else {"parallel_tool_calls": False}))
+    assert (turn.reasoning, turn.text) == (reasoning, "Reading.")
+    assert "Token(257)" in sent(router)
+
+
+@each_api
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("finish", [pb.FINISH_STOP, pb.FINISH_REPETITION, pb.FINISH_LENGTH])
+def test_a_call_that_was_cut_is_never_reported_as_whole(http, router, path, stream, finish):
+    async def cuts(request):
+        text = answer_with(call_of("rm -r /tmp/x")).partition("tmp")[0]
+        yield pb.Output(token_ids=tokens_of(text), finish=finish)
+
+    router.script = cuts
+    text = post(http, path, tools=[tool(path)], stream=stream).text
+    said = {CHAT: '"finish_reason":"length"', MESSAGES: '"stop_reason":"max_tokens"'}
+    assert said.get(path, '"reason":"max_output_tokens"') in text
+
+
+def test_a_custom_tools_call_says_whether_it_was_cut(http, router):
+    whole = answer_with(call_of("a patch").replace("path", "input"))
+    for answer, status in ((whole, "completed"), (whole.partition(" patch")[0], "incomplete")):
+        router.script = says(answer, step=9)
+        response = post(http, RESPONSES, tools=[{"type": "custom", "name": "read"}], stream=True)
+        done = [e["item"] for e in events_of(response) if e["type"] == "response.output_item.done"]
+        assert (done[-1]["type"], done[-1]["status"]) == ("custom_tool_call", status)
+
+
+@each_api
+def test_a_json_format_beside_tools_leaves_room_for_a_call(http, router, path):
+    response = post(http, path, tools=[tool(path)], **json_format(path))
+    assert response.status_code == 200 and "x-baton-ignored" not in response.headers
+    assert '"call tool="read" index=""' in sent(router) and '""path": "' in sent(router)
+
+
+def test_a_clients_own_choice_beside_tools_leaves_room_for_a_call(http, router):
+    assert post(http, CHAT, tools=[tool(CHAT)], structured_outputs={"choice": ["yes"]}).is_success
+    assert 'call tool="read"' in sent(router) and '"yes"' in sent(router)
+
+
+@each_api
+@pytest.mark.parametrize("schema", [{"type": None}, {"required": None}, {"type": "banana"}])
+def test_a_loose_schema_is_shown_as_it_is(http, router, path, schema):
+    forced = {"type": "any"} if path == MESSAGES else "required"
+    assert post(http, path, tools=[tool(path, schema=schema)], tool_choice=forced).is_success
+    assert json.dumps(schema, separators=(",", ":"))[1:-1] in text_of(router.requests[0])
+
+
+@each_api
+def test_a_wrong_tool_is_refused_by_name(http, router, path):
+    unique = {"type": "object", "properties": {"k": {"type": "array", "uniqueItems": True}}}
+    for tools, words in (
+        ([tool(path, "twin")] * 2, "two tools are named 'twin'"),
+        ([tool(path, 'a "b"')], """the name 'a "b"'"""),
+        ([tool(path, "odd", strict="yes")], "`strict` of 'odd'"),
+        ([tool(path, "bad", {"required": None}, strict=True)], "tool 'bad'"),
+        ([tool(path, "sets", unique, strict=True)], "tool 'sets' has `uniqueItems`"),
+    ):
+        for stream in (False, True):
+            response = post(http, path, tools=tools, stream=stream)
+            assert response.status_code == 400 and words in response.json()["error"]["message"]
+    if path != MESSAGES:
+        assert "`strict`" in post(http, path, **json_format(path, strict="yes")).text
+    assert router.requests == []
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_allowed_tools_limits_the_calls_and_leaves_the_declarations(http, router, path):
+    def choice(name):
+        named = {"function": {"name": name}} if path == CHAT else {"name": name}
+        allowed = {"mode": "auto", "tools": [{"type": "function", **named}]}
+        return {
+            "type": "allowed_tools",
+            **({"allowed_tools": allowed} if path == CHAT else allowed),
+        }
+
+    tools = [tool(path, "read"), tool(path, "erase")]
+    assert post(http, path, tools=tools).is_success and "Token(" not in sent(router)
+    assert post(http, path, tools=tools, tool_choice=choice("read")).is_success
+    assert 'call tool="read"' in sent(router) and 'call tool="erase"' not in sent(router)
+    assert text_of(router.requests[0]) == text_of(router.requests[1])
+    assert "'other' is not in" in post(http, path, tools=tools, tool_choice=choice("other")).text
+
+
+@pytest.mark.parametrize(
+    ("fields", "effort", "ignored"),
+    [
+        ({"thinking": {"effort": "low", "keep": "all"}}, "low", None),
+        ({"thinking": {"effort": "low"}, "reasoning_effort": "max"}, "low", "reasoning_effort"),
+        ({"thinking": {"keep": "none"}, "reasoning_effort": "high"}, "high", "thinking.keep"),
+        ({"thinking": {"type": "disabled", "effort": "low"}}, None, "thinking.effort"),
+    ],
+)
+def test_thinking_follows_moonshots_rules(http, router, fields, effort, ignored):
+    assert post(http, CHAT, **fields).headers.get("x-baton-ignored") == ignored
+    prompt = text_of(router.requests[0])
+    assert prompt.endswith("⟨think⟩" if effort else "⟨response⟩")
+    assert (f"Effort: {effort}" in prompt) if effort else ("Effort" not in prompt)
+
+
+def test_a_partial_message_is_continued(http, router):
+    router.script = says('"k": 1}⟦response⟩⟦message⟩∎')
+    partial = {"role": "assistant", "content": "{", "reasoning_content": "why", "partial": True}
+    messages = [{"role": "user", "content": "ask"}, partial]
+    response = post(http, CHAT, messages=messages, response_format={"type": "json_object"})
+    assert response.json()["choices"][0]["message"]["content"] == '"k": 1}'
+    assert text_of(router.requests[0]).endswith("⟨think⟩why⟦think⟩⟨response⟩{")
+    assert response.headers["x-baton-ignored"] == "response_format"
+    assert '"{"' not in sent(router)  # or the grammar would open the object again
