@@ -12,7 +12,7 @@ from cluster_api.config.section import Bytes, Section
 from cluster_api.errors import UserError
 from cluster_api.keys import floor_to_chunk
 from cluster_api.proto.worker_pb2 import Hello, Step
-from router.cost.model import Speed, TransferCost, amounts_of
+from router.cost.model import Speed, SpeedWithHistory, TransferCost, amounts_of
 
 _Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -55,11 +55,11 @@ class Machine(Section):
         prefill = self.prefill_token_seconds, self.prefill_pair_seconds
         decode = self.decode_seconds, self.decode_pair_seconds
         chunk = self.prefill_step_seconds, self.history_token_seconds
-        return Speed(self.step_seconds, *prefill, *decode, *chunk)
+        return SpeedWithHistory.of(self.step_seconds, *prefill, *decode, *chunk)
 
     def time_step(self, step: Step) -> tuple[float, float]:
         """The seconds of its kernels and of their launch, which overlap."""
-        kernels = sum(map(mul, self.speed, amounts_of(step)))
+        kernels = sum(map(mul, self.speed.rates, amounts_of(step)))
         return kernels, self.launch_seconds if step.num_chunks else 0.0
 
     def link(self, is_pool: bool) -> TransferCost:

@@ -1,5 +1,6 @@
 """When a worker should move to the other pool, and which one."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -34,12 +35,13 @@ def pick_mover(workers: Sequence[Hello], role: str) -> Hello | None:
 
     By id and not by load, so that routers which decide together pick the same one.
     """
-    profiles = [_profile(hello) for hello in workers if hello.role == role]
+    profiles = {_profile(hello) for hello in workers if hello.role == role}
     domains = [hello.failure_domain or hello.worker_id for hello in workers]
+    num_ranks = Counter(domains)
     movers = [
         hello
         for hello, domain in zip(workers, domains, strict=True)
-        if hello.role != role and _profile(hello) in profiles and domains.count(domain) == 1
+        if hello.role != role and _profile(hello) in profiles and num_ranks[domain] == 1
     ]
     # One that was started for this role goes home first.
     return max(movers, key=lambda it: (it.worker_id.startswith(role), it.worker_id), default=None)
@@ -47,7 +49,7 @@ def pick_mover(workers: Sequence[Hello], role: str) -> Hello | None:
 
 def _profile(hello: Hello) -> tuple[object, ...]:
     sizes = hello.tensor_parallel_size, hello.max_running, hello.max_step_tokens, hello.max_tokens
-    return sorted(hello.traits.items()), *sizes
+    return frozenset(hello.traits.items()), *sizes
 
 
 class RoleBalancer:

@@ -22,8 +22,16 @@ class Speed(NamedTuple):
     decode_pair: float
     prefill_step: float = 0.0
     """What a step with any prompt in it adds: on a GPU, it runs outside the captured graphs."""
-    history_token: float = 0.0
-    """A cached token, which attention expands again for every chunk that follows it."""
+
+    @property
+    def history_token(self) -> float:
+        """A cached token, which attention expands again for every chunk that follows it."""
+        return 0.0
+
+    @property
+    def rates(self) -> tuple[float, ...]:
+        """In the order of `amounts_of`."""
+        return *self, self.history_token
 
     def kernel_seconds(self, start: int, end: int, step_tokens: int) -> float:
         """The part of a prefill that occupies the device. The rest is the launch of its steps."""
@@ -41,6 +49,22 @@ class Speed(NamedTuple):
     def stream_seconds(self, num_streams: int, num_context_tokens: int) -> float:
         """What these streams add to each step."""
         return num_streams * self.decode + num_context_tokens * self.decode_pair
+
+
+class SpeedWithHistory(Speed):
+    """Its seventh rate is no part of the tuple, which programs unpack into six."""
+
+    _history_token = 0.0
+
+    @classmethod
+    def of(cls, *rates: float) -> "SpeedWithHistory":
+        speed = cls(*rates[:-1])
+        speed._history_token = rates[-1]
+        return speed
+
+    @property
+    def history_token(self) -> float:
+        return self._history_token
 
 
 class TransferCost(NamedTuple):
@@ -62,7 +86,7 @@ def step_tokens_of(hello: Hello) -> int:
 
 
 def amounts_of(step: Step) -> Sequence[int]:
-    """In the order of `Speed`."""
+    """In the order of `Speed.rates`."""
     tokens, pairs = step.num_prefill_tokens, step.num_prefill_pairs
     if not step.num_chunks:  # prompts' last tokens run as streams' tokens do
         return 1, 0, 0, step.num_decodes + tokens, step.num_decode_pairs + pairs, 0, 0
@@ -73,10 +97,11 @@ def _guess(hello: Hello) -> tuple[Speed, TransferCost]:
     num_ranks = max(1, hello.tensor_parallel_size)
     if hello.devices:
         # One rank of a 93-layer model on an H200, and a link between TCP and NVLink.
-        return Speed(0.008, 2.5e-5, 3e-10, 2e-4, 5e-9, 0.15, 3e-7), TransferCost(0.01, 1e-10)
+        speed = SpeedWithHistory.of(0.008, 2.5e-5, 3e-10, 2e-4, 5e-9, 0.15, 3e-7)
+        return speed, TransferCost(0.01, 1e-10)
     # Operators size a step to the hardware, which makes its size a fair first guess of speed.
     token = (0.7 if hello.role == "prefill" else 0.25) / step_tokens_of(hello)
-    speed = Speed(0.01, token, token / 30_000, 2 * token, token / 10_000, 0.005, token / 300)
+    speed = SpeedWithHistory.of(0.01, token, token / 30_000, 2 * token, token / 10_000, 0.005, token / 300)
     return speed, TransferCost(0.01, 1e-9 / num_ranks)
 
 
@@ -90,7 +115,7 @@ class CostModel:
         self.speed, link = _guess(hello)
         self.peer = self.pool = link
         self._steps, self._peer, self._pool = (
-            OnlineRegression(self.speed),
+            OnlineRegression(self.speed.rates),
             OnlineRegression(self.peer),
             OnlineRegression(self.pool),
         )
@@ -107,7 +132,7 @@ class CostModel:
         is_known = self._steps.observe(amounts, seconds, now)
         self._num_tokens_to_time -= step.num_prefill_tokens
         if self._steps.rates is not rates:
-            self.speed = Speed(*self._steps.rates)
+            self.speed = SpeedWithHistory.of(*self._steps.rates)
         return seconds / self._steps.predict(amounts) if is_known else None
 
     def observe_pull(self, result: PullResult, now: float) -> None:

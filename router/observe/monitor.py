@@ -84,7 +84,7 @@ class Monitor:
         metrics.QUEUED.set(num_queued)
         added = self._history.mark(time.time())
         metrics.OUTPUT_TOKENS.inc(added["output_tokens"])
-        states = Counter((status.role, status.state) for status in self._fleet.statuses())
+        states = Counter((w.hello.role, self._fleet.state_of(w)) for w in self._fleet.connected())
         self._known_states.update(states)
         for labels in self._known_states:
             metrics.WORKERS.labels(*labels).set(states[labels])

@@ -53,6 +53,7 @@ class ClusterState:
         sizes = "row_bytes", "state_bytes", "num_ranks", "max_running", "step_tokens"
         return {
             **{f"{name}_seconds": s * view.slowdown for name, s in view.speed._asdict().items()},
+            "history_token_seconds": view.speed.history_token * view.slowdown,
             "pull_seconds": view.peer.pull,
             "pull_byte_seconds": view.peer.byte,
             "pool_seconds": view.pool.pull,

@@ -1,7 +1,8 @@
 """Judging a worker's answer to the canary prompt."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from cluster_api.logprobs import compare_canaries
 from cluster_api.proto.worker_pb2 import Canary
@@ -13,6 +14,15 @@ _EXACT_TOLERANCE = 0.01
 _NOISE_MULTIPLE = 3.0
 _MIN_LIMIT = 0.25
 _UNMEASURED_LIMIT = 0.75
+
+
+@dataclass(eq=False)
+class CanaryCamp:
+    """The workers of one group whose first canaries agree. A sound group is one camp."""
+
+    canary: Canary
+    """Its first member's, which stands for all: a vote then costs the same at any size."""
+    size: int = 0
 
 
 def fixed_tolerance(traits: Mapping[str, str]) -> float | None:
@@ -31,15 +41,28 @@ def agree(first: Canary, second: Canary, tolerance: float | None, noise: float =
     return difference.rms_error <= limit
 
 
-def judge(latest: Canary, own_first: Canary, peers: list[Canary], tolerance: float | None) -> str:
+def judge(
+    latest: Canary,
+    own_first: Canary,
+    own_camp: CanaryCamp,
+    camps: Sequence[CanaryCamp],
+    tolerance: float | None,
+) -> str:
     """What is wrong with `latest`, or nothing. Two workers alone cannot outvote each other."""
     if any(math.isnan(value) for step in latest.steps for value in step.values):
         return "its canary held NaN"
     is_exact = tolerance is None and latest.ran_alone and own_first.is_repeatable
     if not agree(latest, own_first, _EXACT_TOLERANCE if is_exact else tolerance):
         return "its canary has changed since it started"
-    dissenters = [peer for peer in peers if not agree(latest, peer, tolerance, own_first.noise)]
-    for dissenter in dissenters:
-        if 2 * sum(agree(dissenter, other, tolerance) for other in dissenters) > len(peers) + 1:
-            return "its canary differs from most of its group's"
+    others = [(camp.canary, camp.size - (camp is own_camp)) for camp in camps]
+    num_voters = 1 + sum(size for _, size in others)
+    dissenters = [
+        (canary, size)
+        for canary, size in others
+        if size and not agree(latest, canary, tolerance, own_first.noise)
+    ]
+    if 2 * sum(size for _, size in dissenters) > num_voters:
+        for one, _ in dissenters:
+            if 2 * sum(n for other, n in dissenters if agree(one, other, tolerance)) > num_voters:
+                return "its canary differs from most of its group's"
     return ""

@@ -76,7 +76,7 @@ class WorkerConnections:
                 if worker is None:
                     if not report.HasField("hello"):
                         continue
-                    if report.hello.worker_id in (each.id for each in self._fleet.connected()):
+                    if self._fleet.is_connected(report.hello.worker_id):
                         return  # a second address of a worker that has joined
                     worker = WorkerHandle(address, report.hello, outbox.put)
                     self._fleet.join(worker)

@@ -51,6 +51,11 @@ class WorkerHandle:
         return self.hello.worker_id
 
     @cached_property
+    def weights(self) -> str:
+        """The version of the weights that it runs."""
+        return self.hello.traits.get("weights", "")
+
+    @cached_property
     def group(self) -> str:
         return repr(sorted(self.hello.traits.items()))
 
@@ -81,6 +86,8 @@ class Fleet:
         self.seconds_since_loss = float("inf")
         """Of any worker. See `advance_time`."""
         self._unhealthy: dict[str, WorkerHandle] = {}
+        self._groups: dict[str, dict[str, WorkerHandle]] = {}
+        """`workers`, by group. None is empty."""
 
     def add_watcher(self, watcher: FleetWatcher) -> None:
         self.watchers.append(watcher)
@@ -91,6 +98,9 @@ class Fleet:
 
     def advance_time(self, seconds: float) -> None:
         self.seconds_since_loss += seconds
+
+    def is_connected(self, worker_id: str) -> bool:
+        return worker_id in self.workers or worker_id in self._unhealthy
 
     def connected(self) -> list[WorkerHandle]:
         return [*self.workers.values(), *self._unhealthy.values()]
@@ -105,11 +115,11 @@ class Fleet:
 
     def has_successor(self, worker: WorkerHandle) -> bool:
         """Whether another worker could go on with its answers. Tokens cross layouts."""
-        weights = worker.hello.traits.get("weights")
-        return any(other.hello.traits.get("weights") == weights for other in self.serving())
+        return any(other.weights == worker.weights for other in self.serving())
 
     def join(self, worker: WorkerHandle) -> None:
         self.workers[worker.id] = worker
+        self._groups.setdefault(worker.group, {})[worker.id] = worker
         logger.info("%r joined at %s", worker.id, worker.address)
         if mismatch := self._mismatch(worker):
             logger.warning("%r %s", worker.id, mismatch)
@@ -117,7 +127,9 @@ class Fleet:
     def leave(self, worker: WorkerHandle) -> None:
         if self._unhealthy.pop(worker.id, None):
             return
-        del self.workers[worker.id]
+        del self.workers[worker.id], self._groups[worker.group][worker.id]
+        if not self._groups[worker.group]:
+            del self._groups[worker.group]
         self.seconds_since_loss = 0.0
         for watcher in self.watchers:
             watcher.on_leave(worker)
@@ -179,37 +191,39 @@ class Fleet:
                 listener.on_output(output)
 
     def statuses(self) -> list[WorkerStatus]:
-        return [
-            WorkerStatus(
-                id=worker.id,
-                role=worker.hello.role,
-                state=self._state(worker),
-                pid=worker.hello.pid,
-                running=len(worker.attempts),
-                address=worker.address,
-                detail=worker.fault or worker.exclusion or self._mismatch(worker),
-                block_size=worker.hello.block_size,
-                max_tokens=worker.hello.max_tokens,
-                traits=worker.hello.traits,
-                leased_bytes=worker.load.leased_bytes,
-                capacity_bytes=worker.load.capacity_bytes,
-                used_bytes=worker.load.used_bytes,
-                parked_bytes=worker.load.parked_bytes,
-                quarantined_bytes=worker.load.quarantined_bytes,
-                host_capacity_bytes=worker.load.host_capacity_bytes,
-                host_used_bytes=worker.load.host_used_bytes,
-            )
-            for worker in sorted(self.connected(), key=lambda worker: worker.id)
-        ]
+        return [self.status_of(each) for each in sorted(self.connected(), key=lambda w: w.id)]
 
-    def _state(self, worker: WorkerHandle) -> str:
+    def status_of(self, worker: WorkerHandle) -> WorkerStatus:
+        return WorkerStatus(
+            id=worker.id,
+            role=worker.hello.role,
+            state=self.state_of(worker),
+            pid=worker.hello.pid,
+            running=len(worker.attempts),
+            address=worker.address,
+            detail=worker.fault or worker.exclusion or self._mismatch(worker),
+            block_size=worker.hello.block_size,
+            max_tokens=worker.hello.max_tokens,
+            traits=worker.hello.traits,
+            leased_bytes=worker.load.leased_bytes,
+            capacity_bytes=worker.load.capacity_bytes,
+            used_bytes=worker.load.used_bytes,
+            parked_bytes=worker.load.parked_bytes,
+            quarantined_bytes=worker.load.quarantined_bytes,
+            host_capacity_bytes=worker.load.host_capacity_bytes,
+            host_used_bytes=worker.load.host_used_bytes,
+        )
+
+    def state_of(self, worker: WorkerHandle) -> str:
         if worker.id in self._unhealthy or worker.exclusion:
             return "unhealthy"
         return "draining" if worker.is_draining else "ready"
 
     def _mismatch(self, worker: WorkerHandle) -> str:
-        for other in self.workers.values():
-            if differences := describe_differences(worker.hello.traits, other.hello.traits):
+        for group, members in self._groups.items():
+            if group != worker.group:
+                other = next(iter(members.values()))
+                differences = describe_differences(worker.hello.traits, other.hello.traits)
                 return f"does not pair with {other.id}: {differences}"
         return ""
 

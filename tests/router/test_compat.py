@@ -44,5 +44,6 @@ def test_a_dispatcher_places_on_a_released_fleet():
     dispatcher.submit(Ticket(request, plans.append, refusals.append))
     assert ([plan.decode for plan in plans], refusals) == (["d"], [])
     assert dispatcher.survey.views() == dispatcher.loads()
+    assert len(dispatcher.loads()[0].speed) == len(SPEED) == len(Speed._fields) == 6
     fleet.condemn(worker, "a fault")
     assert dispatcher.loads() == []

@@ -4,12 +4,12 @@ import pytest
 
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.worker_pb2 import Hello, PullResult, Step
-from router.cost.model import CostModel, Speed, amounts_of
+from router.cost.model import CostModel, Speed, SpeedWithHistory, amounts_of
 from tests.support.routing import Desk
 
-CPU = Speed(0.012, 1 / 1200, 1e-7, 0.002, 1e-6, 0, 0)
+CPU = Speed(0.012, 1 / 1200, 1e-7, 0.002, 1e-6)
 GPU = Speed(0.004, 1 / 30_000, 1e-10, 5e-5, 1e-9)
-DEEP = Speed(0.007, 1.2e-5, 3.7e-10, 1e-4, 8e-9, 0.12, 2.7e-7)
+DEEP = SpeedWithHistory.of(0.007, 1.2e-5, 3.7e-10, 1e-4, 8e-9, 0.12, 2.7e-7)
 
 
 def step_on(speed, start=0, count=0, decodes=0, factor=1.0):
@@ -21,7 +21,7 @@ def step_on(speed, start=0, count=0, decodes=0, factor=1.0):
         num_decodes=decodes,
         num_decode_pairs=decodes * 3000,
     )
-    step.seconds = factor * sum(a * b for a, b in zip(speed, amounts_of(step), strict=True))
+    step.seconds = factor * sum(a * b for a, b in zip(speed.rates, amounts_of(step), strict=True))
     return step
 
 
