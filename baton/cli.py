@@ -16,7 +16,7 @@ from cluster_api.file_limit import raise_file_limit
 ERROR_PREFIX = "baton: error: "
 _GROUPS = {
     "Start here": "up demo doctor",
-    "Operate a cluster": "status verify drain purge",
+    "Operate a cluster": "status verify rollout drain purge",
     "Run one component": "gateway router prefill decode store",
     "Measure and plan": "bench simulate plan checkpoint",
 }

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 
 from cluster_api.config import Config
 from cluster_api.proto.generation_pb2 import Output
+from cluster_api.proto.rollout_pb2 import RolloutRecord
 from cluster_api.proto.worker_pb2 import Command, Hello, Step, Submit
+from cluster_api.rollout import merge_records
 from engine_host import metrics
 from engine_host.attempts import EngineAttempts
 from engine_host.drain import Drain
@@ -53,6 +55,7 @@ class EngineHost:
         self._reporter = Reporter(engine, hello, self._sessions, self._prober, on_step)
         self._watchdog = Watchdog(config.health.hang_seconds, self._reporter.say_busy)
         self._drain: Drain | None = None
+        self._rollout = RolloutRecord(first_seen_at={hello.traits.get("weights", ""): time.time()})
         self._is_stopping = False
         self._num_idle_steps = 0
         self._recent_steps = RecentSteps()
@@ -98,6 +101,7 @@ class EngineHost:
 
     def open(self, session: RouterSession) -> None:
         self._sessions.append(session)
+        session.report.rollout.CopyFrom(self._rollout)
 
     def close(self, session: RouterSession) -> None:
         self._sessions.remove(session)
@@ -136,6 +140,11 @@ class EngineHost:
                 for each in self._sessions:
                     if each is not session:
                         each.report.roll_calls.append(command.roll_call)
+            case "rollout":
+                if (merged := merge_records(self._rollout, command.rollout)) != self._rollout:
+                    self._rollout = merged
+                    for each in self._sessions:
+                        each.report.rollout.CopyFrom(merged)
             case "resync":
                 session.needs_hello = True
             case "purge":

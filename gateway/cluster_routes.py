@@ -4,6 +4,7 @@ import grpc
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
+from cluster_api.proto.router_pb2 import GetClusterRequest
 from gateway.admin_routes import admin_routes
 from gateway.auth import ANY_KEY
 from gateway.cluster_view import describe_cluster
@@ -23,7 +24,7 @@ def cluster_routes(relay: Relay) -> APIRouter:
     @routes.get("/ready")
     async def ready() -> Response:
         try:
-            view = await relay.get_cluster()
+            view = await relay.stub.GetCluster(GetClusterRequest(is_probe=True), timeout=2)
         except grpc.aio.AioRpcError:
             return error_response(503, "no router answers")
         if not any(worker.role == "decode" and worker.state == "ready" for worker in view.workers):

@@ -32,6 +32,7 @@ class RequestContext:
     caller: Caller = field(default_factory=Caller)
     route: "Route.ValueType" = ROUTE_AUTO
     usage: RequestUsage = field(default_factory=RequestUsage)
+    session_id: str = ""
     ignored: set[str] = field(default_factory=set)
     """What the client sent that has no effect. It is told in a header."""
     num_body_bytes: int = 0

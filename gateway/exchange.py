@@ -135,6 +135,7 @@ class Exchange(Response):
         if placement := context.placement:
             headers["x-baton-prefill"] = quote(placement.prefill_worker)
             headers["x-baton-decode"] = quote(placement.decode_worker)
+            headers["x-baton-weights"] = quote(placement.weights)
             headers["x-baton-reason"] = quote(placement.reason.strip(), safe=_PLAIN)
             headers["x-baton-predicted-cached-tokens"] = str(placement.num_predicted_cached_tokens)
         if reuse := context.reuse:

@@ -6,15 +6,21 @@ from typing import Any
 import grpc
 
 from cluster_api.proto import router_pb2
+from cluster_api.proto.rollout_pb2 import GetRolloutRequest, Rollout, SetRolloutRequest
 from cluster_api.proto.router_pb2_grpc import RouterServicer
 from cluster_api.proto.worker_pb2 import Command
 from router.fabric import check_fabric
+from router.rollout.keeper import RolloutKeeper
+from router.rollout.stats import VersionStats
 from router.workers.fleet import Fleet, WorkerHandle
+
+_STORE_SECONDS = 3.0
 
 
 class AdminCalls(RouterServicer):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, rollout: RolloutKeeper) -> None:
+        self._fleet, self._rollout = fleet, rollout
+        self.versions = VersionStats(fleet, rollout)
         self._fabric_turn = asyncio.Lock()
 
     async def Drain(
@@ -43,6 +49,20 @@ class AdminCalls(RouterServicer):
         async with self._fabric_turn:  # two at once would halve each other's rates
             links = await check_fabric(self._fleet, lambda each: wanted is None or each in wanted)
         return router_pb2.Fabric(links=links)
+
+    async def GetRollout(self, request: GetRolloutRequest, context: Any) -> Rollout:
+        return self.versions.describe()
+
+    async def SetRollout(self, request: SetRolloutRequest, context: Any) -> Rollout:
+        try:
+            self._rollout.change(request)
+            await asyncio.wait_for(self._rollout.is_stored.wait(), _STORE_SECONDS)
+        except ValueError as problem:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(problem)[:500])
+        except TimeoutError:
+            message = "this router has the new shares, but no worker has stored them yet"
+            await context.abort(grpc.StatusCode.ABORTED, message)
+        return self.versions.describe()
 
     async def _find(self, name: str, context: Any) -> list[WorkerHandle]:
         workers = [

@@ -60,10 +60,8 @@ async def run_router(reloader: ConfigReloader) -> None:
     server, checks = open_server(config, config.router_port, access), health.aio.HealthServicer()
     metrics_url = serve_metrics(config, config.router.metrics_port, access)
     roster = Roster(config, fleet, metrics_url, lambda: monitor.num_running)
-    add_RouterServicer_to_server(
-        RouterService(config, fleet, dispatcher, connections, monitor, autoscaler, roster),
-        server,
-    )
+    service = RouterService(config, fleet, dispatcher, connections, monitor, autoscaler, roster)
+    add_RouterServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
@@ -82,6 +80,7 @@ async def run_router(reloader: ConfigReloader) -> None:
         monitor.tick(now, dispatcher.num_queued)
         autoscaler.tick(now, monitor.num_arrived, monitor.num_refused, dispatcher.num_queued)
         advance_drains(fleet)
+        service.versions.publish()
         # The empty service name stays SERVING: it says only that this process is alive.
         is_ready = any(worker.hello.role == "decode" for worker in fleet.serving())
         if is_ready != was_ready:

@@ -25,7 +25,7 @@ def check_request(request: GenerateRequest, fleet: Fleet) -> None:
     check_count("checkpoints", request.checkpoints, MAX_CHECKPOINTS)
     for name in ("logit_bias", "stop_token_ids"):
         check_count(name, getattr(sampling, name), MAX_COUNTS[name])
-    for name in ("request_id", "cache_salt", "traceparent"):
+    for name in ("request_id", "session_id", "cache_salt", "traceparent"):
         if len(getattr(request, name)) > _MAX_NAME_CHARS:
             raise ValueError(f"{name} is longer than {_MAX_NAME_CHARS} characters")
     if len(sampling.json_schema) + len(sampling.regex) > _MAX_GRAMMAR_CHARS:

@@ -23,9 +23,11 @@ from router.observe.monitor import Monitor
 from router.observe.roster import Roster
 from router.request.lifecycle import RequestLifecycle
 from router.request_checks import check_request
+from router.rollout.keeper import RolloutKeeper
 from router.scheduling.dispatcher import Dispatcher
 from router.workers.connections import WorkerConnections
 from router.workers.fleet import Fleet
+from router.workers.listing import list_one_decoder, list_workers
 from router.workers.model_gate import GatewayModel, ModelGate
 
 _STATUS_CODES = {
@@ -59,7 +61,7 @@ class RouterService(AdminCalls):
         autoscaler: Autoscaler,
         roster: Roster,
     ) -> None:
-        super().__init__(fleet)
+        super().__init__(fleet, RolloutKeeper(fleet, dispatcher.cluster.rollout))
         self._connections, self._autoscaler, self._roster = connections, autoscaler, roster
         self._config, self._dispatcher, self._monitor = config, dispatcher, monitor
         self._public: Lifecycles = {}
@@ -95,20 +97,14 @@ class RouterService(AdminCalls):
     async def GetCluster(
         self, request: router_pb2.GetClusterRequest, context: Any
     ) -> router_pb2.Cluster:
-        workers = self._fleet.statuses()
-        for status in workers:
-            status.costs.update(self._dispatcher.cluster.costs(status.id))
-        silent = set(self._connections.addresses) - {worker.address for worker in workers}
-        workers += [
-            router_pb2.WorkerStatus(id=address, address=address, state="connecting")
-            for address in sorted(silent)
-        ]
+        if request.is_probe:
+            return list_one_decoder(self._fleet)
+        addresses, costs_of = self._connections.addresses, self._dispatcher.cluster.costs
+        cluster = await list_workers(self._fleet, addresses, costs_of)
         urls = [worker.hello.metrics_url for worker in self._fleet.connected()]
-        return router_pb2.Cluster(
-            workers=workers,
-            metrics_urls=[self._roster.metrics_url, *urls],
-            components=self._roster.components(),
-        )
+        cluster.metrics_urls.extend([self._roster.metrics_url, *urls])
+        cluster.components.extend(self._roster.components())
+        return cluster
 
     async def Greet(self, request: ComponentStatus, context: Any) -> ComponentStatus:
         self._roster.greet(request)
@@ -170,7 +166,9 @@ class RouterService(AdminCalls):
         def emit(output: pb.Output | Token) -> None:
             meter.observe(output)
             if not isinstance(output, tuple) and output.finish:
-                del lifecycles[request.request_id]
+                version = lifecycles.pop(request.request_id).version
+                if version is not None:
+                    self.versions.observe(version, meter.record, meter.num_output_tokens)
             send(output)
 
         parts = request, self._fleet, self._dispatcher, emit, meter, self._config.health

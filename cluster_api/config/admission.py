@@ -5,6 +5,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from cluster_api.config.section import Seconds, Section
 
 _Weight = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Wait = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -27,3 +28,7 @@ class AdmissionConfig(Section):
     """In placement, what a second's delay to a running stream counts, in first-token seconds."""
     gather_share: _Share = 0.0
     """A cold prompt waits this share of its prefill time, 50 ms at most, for others like it."""
+    session_wait_seconds: _Wait = 240.0
+    """The longest that a session waits for room in overflowing tiers. 0: none ever waits."""
+    session_idle_seconds: Seconds = 120.0
+    """A session that has sent nothing for this long has lost its place, at the latest."""

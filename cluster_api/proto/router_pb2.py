@@ -24,10 +24,11 @@ _sym_db = _symbol_database.Default()
 
 from cluster_api.proto import activity_pb2 as cluster__api_dot_proto_dot_activity__pb2
 from cluster_api.proto import generation_pb2 as cluster__api_dot_proto_dot_generation__pb2
+from cluster_api.proto import rollout_pb2 as cluster__api_dot_proto_dot_rollout__pb2
 from cluster_api.proto import roster_pb2 as cluster__api_dot_proto_dot_roster__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63luster_api/proto/router.proto\x12\x08\x62\x61ton.v1\x1a cluster_api/proto/activity.proto\x1a\"cluster_api/proto/generation.proto\x1a\x1e\x63luster_api/proto/roster.proto\"#\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"#\n\x0e\x43\x61ncelResponse\x12\x11\n\tcancelled\x18\x01 \x01(\x08\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\"\n\rDrainResponse\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\x0e\n\x0cPurgeRequest\"#\n\rPurgeResponse\x12\x12\n\nworker_ids\x18\x01 \x03(\t\"$\n\x12\x43heckFabricRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"-\n\x06\x46\x61\x62ric\x12#\n\x05links\x18\x01 \x03(\x0b\x32\x14.baton.v1.FabricLink\"v\n\nFabricLink\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08receiver\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x13\n\x0bmoved_bytes\x18\x04 \x01(\x04\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\r\n\x05\x65rror\x18\x06 \x01(\t\"\x13\n\x11GetClusterRequest\"w\n\x07\x43luster\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x14\n\x0cmetrics_urls\x18\x02 \x03(\t\x12-\n\ncomponents\x18( \x03(\x0b\x32\x19.baton.v1.ComponentStatus\"\x8a\x04\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x14\n\x0cleased_bytes\x18\x06 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x08 \x01(\t\x12\x12\n\nblock_size\x18\t \x01(\r\x12\x12\n\nmax_tokens\x18\n \x01(\r\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x0b \x01(\x04\x12\x12\n\nused_bytes\x18\x0c \x01(\x04\x12\x14\n\x0cparked_bytes\x18\r \x01(\x04\x12\x19\n\x11quarantined_bytes\x18\x0e \x01(\x04\x12\x32\n\x06traits\x18\x0f \x03(\x0b\x32\".baton.v1.WorkerStatus.TraitsEntry\x12\x30\n\x05\x63osts\x18\x1e \x03(\x0b\x32!.baton.v1.WorkerStatus.CostsEntry\x12\x1b\n\x13host_capacity_bytes\x18( \x01(\x04\x12\x17\n\x0fhost_used_bytes\x18) \x01(\x04\x1a-\n\x0bTraitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nCostsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xc7\x01\n\rRelayRequests\x12+\n\x08requests\x18\x01 \x03(\x0b\x32\x19.baton.v1.GenerateRequest\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\t\x12\x42\n\x0emodel_identity\x18\n \x03(\x0b\x32*.baton.v1.RelayRequests.ModelIdentityEntry\x1a\x34\n\x12ModelIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x0cRelayOutputs\x12!\n\x07outputs\x18\x01 \x03(\x0b\x32\x10.baton.v1.Output\x12 \n\x06tokens\x18\x02 \x01(\x0b\x32\x10.baton.v1.Tokens2\xaf\x04\n\x06Router\x12\x39\n\x08Generate\x12\x19.baton.v1.GenerateRequest\x1a\x10.baton.v1.Output0\x01\x12;\n\x06\x43\x61ncel\x12\x17.baton.v1.CancelRequest\x1a\x18.baton.v1.CancelResponse\x12<\n\nGetCluster\x12\x1b.baton.v1.GetClusterRequest\x1a\x11.baton.v1.Cluster\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12\x38\n\x05Purge\x12\x16.baton.v1.PurgeRequest\x1a\x17.baton.v1.PurgeResponse\x12=\n\x0b\x43heckFabric\x12\x1c.baton.v1.CheckFabricRequest\x1a\x10.baton.v1.Fabric\x12?\n\x0bGetActivity\x12\x1c.baton.v1.GetActivityRequest\x1a\x12.baton.v1.Activity\x12<\n\x05Relay\x12\x17.baton.v1.RelayRequests\x1a\x16.baton.v1.RelayOutputs(\x01\x30\x01\x12=\n\x05Greet\x12\x19.baton.v1.ComponentStatus\x1a\x19.baton.v1.ComponentStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63luster_api/proto/router.proto\x12\x08\x62\x61ton.v1\x1a cluster_api/proto/activity.proto\x1a\"cluster_api/proto/generation.proto\x1a\x1f\x63luster_api/proto/rollout.proto\x1a\x1e\x63luster_api/proto/roster.proto\"#\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"#\n\x0e\x43\x61ncelResponse\x12\x11\n\tcancelled\x18\x01 \x01(\x08\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\"\n\rDrainResponse\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\x0e\n\x0cPurgeRequest\"#\n\rPurgeResponse\x12\x12\n\nworker_ids\x18\x01 \x03(\t\"$\n\x12\x43heckFabricRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"-\n\x06\x46\x61\x62ric\x12#\n\x05links\x18\x01 \x03(\x0b\x32\x14.baton.v1.FabricLink\"v\n\nFabricLink\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08receiver\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x13\n\x0bmoved_bytes\x18\x04 \x01(\x04\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\r\n\x05\x65rror\x18\x06 \x01(\t\"%\n\x11GetClusterRequest\x12\x10\n\x08is_probe\x18\x01 \x01(\x08\"w\n\x07\x43luster\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x14\n\x0cmetrics_urls\x18\x02 \x03(\t\x12-\n\ncomponents\x18( \x03(\x0b\x32\x19.baton.v1.ComponentStatus\"\x8a\x04\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x14\n\x0cleased_bytes\x18\x06 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x08 \x01(\t\x12\x12\n\nblock_size\x18\t \x01(\r\x12\x12\n\nmax_tokens\x18\n \x01(\r\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x0b \x01(\x04\x12\x12\n\nused_bytes\x18\x0c \x01(\x04\x12\x14\n\x0cparked_bytes\x18\r \x01(\x04\x12\x19\n\x11quarantined_bytes\x18\x0e \x01(\x04\x12\x32\n\x06traits\x18\x0f \x03(\x0b\x32\".baton.v1.WorkerStatus.TraitsEntry\x12\x30\n\x05\x63osts\x18\x1e \x03(\x0b\x32!.baton.v1.WorkerStatus.CostsEntry\x12\x1b\n\x13host_capacity_bytes\x18( \x01(\x04\x12\x17\n\x0fhost_used_bytes\x18) \x01(\x04\x1a-\n\x0bTraitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nCostsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xc7\x01\n\rRelayRequests\x12+\n\x08requests\x18\x01 \x03(\x0b\x32\x19.baton.v1.GenerateRequest\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\t\x12\x42\n\x0emodel_identity\x18\n \x03(\x0b\x32*.baton.v1.RelayRequests.ModelIdentityEntry\x1a\x34\n\x12ModelIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x0cRelayOutputs\x12!\n\x07outputs\x18\x01 \x03(\x0b\x32\x10.baton.v1.Output\x12 \n\x06tokens\x18\x02 \x01(\x0b\x32\x10.baton.v1.Tokens2\xab\x05\n\x06Router\x12\x39\n\x08Generate\x12\x19.baton.v1.GenerateRequest\x1a\x10.baton.v1.Output0\x01\x12;\n\x06\x43\x61ncel\x12\x17.baton.v1.CancelRequest\x1a\x18.baton.v1.CancelResponse\x12<\n\nGetCluster\x12\x1b.baton.v1.GetClusterRequest\x1a\x11.baton.v1.Cluster\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12\x38\n\x05Purge\x12\x16.baton.v1.PurgeRequest\x1a\x17.baton.v1.PurgeResponse\x12=\n\x0b\x43heckFabric\x12\x1c.baton.v1.CheckFabricRequest\x1a\x10.baton.v1.Fabric\x12<\n\nGetRollout\x12\x1b.baton.v1.GetRolloutRequest\x1a\x11.baton.v1.Rollout\x12<\n\nSetRollout\x12\x1b.baton.v1.SetRolloutRequest\x1a\x11.baton.v1.Rollout\x12?\n\x0bGetActivity\x12\x1c.baton.v1.GetActivityRequest\x1a\x12.baton.v1.Activity\x12<\n\x05Relay\x12\x17.baton.v1.RelayRequests\x1a\x16.baton.v1.RelayOutputs(\x01\x30\x01\x12=\n\x05Greet\x12\x19.baton.v1.ComponentStatus\x1a\x19.baton.v1.ComponentStatusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,40 +41,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERSTATUS_COSTSENTRY']._serialized_options = b'8\001'
   _globals['_RELAYREQUESTS_MODELIDENTITYENTRY']._loaded_options = None
   _globals['_RELAYREQUESTS_MODELIDENTITYENTRY']._serialized_options = b'8\001'
-  _globals['_CANCELREQUEST']._serialized_start=146
-  _globals['_CANCELREQUEST']._serialized_end=181
-  _globals['_CANCELRESPONSE']._serialized_start=183
-  _globals['_CANCELRESPONSE']._serialized_end=218
-  _globals['_DRAINREQUEST']._serialized_start=220
-  _globals['_DRAINREQUEST']._serialized_end=250
-  _globals['_DRAINRESPONSE']._serialized_start=252
-  _globals['_DRAINRESPONSE']._serialized_end=286
-  _globals['_PURGEREQUEST']._serialized_start=288
-  _globals['_PURGEREQUEST']._serialized_end=302
-  _globals['_PURGERESPONSE']._serialized_start=304
-  _globals['_PURGERESPONSE']._serialized_end=339
-  _globals['_CHECKFABRICREQUEST']._serialized_start=341
-  _globals['_CHECKFABRICREQUEST']._serialized_end=377
-  _globals['_FABRIC']._serialized_start=379
-  _globals['_FABRIC']._serialized_end=424
-  _globals['_FABRICLINK']._serialized_start=426
-  _globals['_FABRICLINK']._serialized_end=544
-  _globals['_GETCLUSTERREQUEST']._serialized_start=546
-  _globals['_GETCLUSTERREQUEST']._serialized_end=565
-  _globals['_CLUSTER']._serialized_start=567
-  _globals['_CLUSTER']._serialized_end=686
-  _globals['_WORKERSTATUS']._serialized_start=689
-  _globals['_WORKERSTATUS']._serialized_end=1211
-  _globals['_WORKERSTATUS_TRAITSENTRY']._serialized_start=1120
-  _globals['_WORKERSTATUS_TRAITSENTRY']._serialized_end=1165
-  _globals['_WORKERSTATUS_COSTSENTRY']._serialized_start=1167
-  _globals['_WORKERSTATUS_COSTSENTRY']._serialized_end=1211
-  _globals['_RELAYREQUESTS']._serialized_start=1214
-  _globals['_RELAYREQUESTS']._serialized_end=1413
-  _globals['_RELAYREQUESTS_MODELIDENTITYENTRY']._serialized_start=1361
-  _globals['_RELAYREQUESTS_MODELIDENTITYENTRY']._serialized_end=1413
-  _globals['_RELAYOUTPUTS']._serialized_start=1415
-  _globals['_RELAYOUTPUTS']._serialized_end=1498
-  _globals['_ROUTER']._serialized_start=1501
-  _globals['_ROUTER']._serialized_end=2060
+  _globals['_CANCELREQUEST']._serialized_start=179
+  _globals['_CANCELREQUEST']._serialized_end=214
+  _globals['_CANCELRESPONSE']._serialized_start=216
+  _globals['_CANCELRESPONSE']._serialized_end=251
+  _globals['_DRAINREQUEST']._serialized_start=253
+  _globals['_DRAINREQUEST']._serialized_end=283
+  _globals['_DRAINRESPONSE']._serialized_start=285
+  _globals['_DRAINRESPONSE']._serialized_end=319
+  _globals['_PURGEREQUEST']._serialized_start=321
+  _globals['_PURGEREQUEST']._serialized_end=335
+  _globals['_PURGERESPONSE']._serialized_start=337
+  _globals['_PURGERESPONSE']._serialized_end=372
+  _globals['_CHECKFABRICREQUEST']._serialized_start=374
+  _globals['_CHECKFABRICREQUEST']._serialized_end=410
+  _globals['_FABRIC']._serialized_start=412
+  _globals['_FABRIC']._serialized_end=457
+  _globals['_FABRICLINK']._serialized_start=459
+  _globals['_FABRICLINK']._serialized_end=577
+  _globals['_GETCLUSTERREQUEST']._serialized_start=579
+  _globals['_GETCLUSTERREQUEST']._serialized_end=616
+  _globals['_CLUSTER']._serialized_start=618
+  _globals['_CLUSTER']._serialized_end=737
+  _globals['_WORKERSTATUS']._serialized_start=740
+  _globals['_WORKERSTATUS']._serialized_end=1262
+  _globals['_WORKERSTATUS_TRAITSENTRY']._serialized_start=1171
+  _globals['_WORKERSTATUS_TRAITSENTRY']._serialized_end=1216
+  _globals['_WORKERSTATUS_COSTSENTRY']._serialized_start=1218
+  _globals['_WORKERSTATUS_COSTSENTRY']._serialized_end=1262
+  _globals['_RELAYREQUESTS']._serialized_start=1265
+  _globals['_RELAYREQUESTS']._serialized_end=1464
+  _globals['_RELAYREQUESTS_MODELIDENTITYENTRY']._serialized_start=1412
+  _globals['_RELAYREQUESTS_MODELIDENTITYENTRY']._serialized_end=1464
+  _globals['_RELAYOUTPUTS']._serialized_start=1466
+  _globals['_RELAYOUTPUTS']._serialized_end=1549
+  _globals['_ROUTER']._serialized_start=1552
+  _globals['_ROUTER']._serialized_end=2235
 # @@protoc_insertion_point(module_scope)

@@ -215,12 +215,17 @@ Global___FabricLink: _TypeAlias = FabricLink  # noqa: Y015
 class GetClusterRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    IS_PROBE_FIELD_NUMBER: _builtins.int
+    is_probe: _builtins.bool
+    """For a readiness probe: list one ready decode worker, if there is one, and nothing else."""
     def __init__(
         self,
+        *,
+        is_probe: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_probe", b"is_probe"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,7 @@ import warnings
 
 from cluster_api.proto import activity_pb2 as cluster__api_dot_proto_dot_activity__pb2
 from cluster_api.proto import generation_pb2 as cluster__api_dot_proto_dot_generation__pb2
+from cluster_api.proto import rollout_pb2 as cluster__api_dot_proto_dot_rollout__pb2
 from cluster_api.proto import roster_pb2 as cluster__api_dot_proto_dot_roster__pb2
 from cluster_api.proto import router_pb2 as cluster__api_dot_proto_dot_router__pb2
 
@@ -67,6 +68,16 @@ class RouterStub:
                 request_serializer=cluster__api_dot_proto_dot_router__pb2.CheckFabricRequest.SerializeToString,
                 response_deserializer=cluster__api_dot_proto_dot_router__pb2.Fabric.FromString,
                 _registered_method=True)
+        self.GetRollout = channel.unary_unary(
+                '/baton.v1.Router/GetRollout',
+                request_serializer=cluster__api_dot_proto_dot_rollout__pb2.GetRolloutRequest.SerializeToString,
+                response_deserializer=cluster__api_dot_proto_dot_rollout__pb2.Rollout.FromString,
+                _registered_method=True)
+        self.SetRollout = channel.unary_unary(
+                '/baton.v1.Router/SetRollout',
+                request_serializer=cluster__api_dot_proto_dot_rollout__pb2.SetRolloutRequest.SerializeToString,
+                response_deserializer=cluster__api_dot_proto_dot_rollout__pb2.Rollout.FromString,
+                _registered_method=True)
         self.GetActivity = channel.unary_unary(
                 '/baton.v1.Router/GetActivity',
                 request_serializer=cluster__api_dot_proto_dot_activity__pb2.GetActivityRequest.SerializeToString,
@@ -127,6 +138,20 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetRollout(self, request, context):
+        """Each version of the weights, with its share of new sessions, its latencies and its errors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetRollout(self, request, context):
+        """Returns once a worker holds the new shares, from which the other routers get them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetActivity(self, request, context):
         """Recent requests, latencies and pool sizes. Needs the admin key.
         """
@@ -180,6 +205,16 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.CheckFabric,
                     request_deserializer=cluster__api_dot_proto_dot_router__pb2.CheckFabricRequest.FromString,
                     response_serializer=cluster__api_dot_proto_dot_router__pb2.Fabric.SerializeToString,
+            ),
+            'GetRollout': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRollout,
+                    request_deserializer=cluster__api_dot_proto_dot_rollout__pb2.GetRolloutRequest.FromString,
+                    response_serializer=cluster__api_dot_proto_dot_rollout__pb2.Rollout.SerializeToString,
+            ),
+            'SetRollout': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRollout,
+                    request_deserializer=cluster__api_dot_proto_dot_rollout__pb2.SetRolloutRequest.FromString,
+                    response_serializer=cluster__api_dot_proto_dot_rollout__pb2.Rollout.SerializeToString,
             ),
             'GetActivity': grpc.unary_unary_rpc_method_handler(
                     servicer.GetActivity,
@@ -359,6 +394,60 @@ class Router:
             '/baton.v1.Router/CheckFabric',
             cluster__api_dot_proto_dot_router__pb2.CheckFabricRequest.SerializeToString,
             cluster__api_dot_proto_dot_router__pb2.Fabric.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetRollout(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Router/GetRollout',
+            cluster__api_dot_proto_dot_rollout__pb2.GetRolloutRequest.SerializeToString,
+            cluster__api_dot_proto_dot_rollout__pb2.Rollout.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetRollout(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Router/SetRollout',
+            cluster__api_dot_proto_dot_rollout__pb2.SetRolloutRequest.SerializeToString,
+            cluster__api_dot_proto_dot_rollout__pb2.Rollout.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ Baton's public gRPC service: tokens in, tokens out."""
 
 from cluster_api.proto import activity_pb2 as _activity_pb2
 from cluster_api.proto import generation_pb2 as _generation_pb2
+from cluster_api.proto import rollout_pb2 as _rollout_pb2
 from cluster_api.proto import roster_pb2 as _roster_pb2
 from cluster_api.proto import router_pb2 as _router_pb2
 from collections import abc as _abc
@@ -44,6 +45,10 @@ class RouterStub:
     """Forget every snapshot, on workers and in the pool."""
     CheckFabric: _grpc.UnaryUnaryMultiCallable[_router_pb2.CheckFabricRequest, _router_pb2.Fabric]
     """A checked, timed handoff between each pair of workers that may exchange snapshots."""
+    GetRollout: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.GetRolloutRequest, _rollout_pb2.Rollout]
+    """Each version of the weights, with its share of new sessions, its latencies and its errors."""
+    SetRollout: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.SetRolloutRequest, _rollout_pb2.Rollout]
+    """Returns once a worker holds the new shares, from which the other routers get them."""
     GetActivity: _grpc.UnaryUnaryMultiCallable[_activity_pb2.GetActivityRequest, _activity_pb2.Activity]
     """Recent requests, latencies and pool sizes. Needs the admin key."""
     Relay: _grpc.StreamStreamMultiCallable[_router_pb2.RelayRequests, _router_pb2.RelayOutputs]
@@ -64,6 +69,10 @@ class RouterAsyncStub(RouterStub):
     """Forget every snapshot, on workers and in the pool."""
     CheckFabric: _aio.UnaryUnaryMultiCallable[_router_pb2.CheckFabricRequest, _router_pb2.Fabric]  # type: ignore[assignment]
     """A checked, timed handoff between each pair of workers that may exchange snapshots."""
+    GetRollout: _aio.UnaryUnaryMultiCallable[_rollout_pb2.GetRolloutRequest, _rollout_pb2.Rollout]  # type: ignore[assignment]
+    """Each version of the weights, with its share of new sessions, its latencies and its errors."""
+    SetRollout: _aio.UnaryUnaryMultiCallable[_rollout_pb2.SetRolloutRequest, _rollout_pb2.Rollout]  # type: ignore[assignment]
+    """Returns once a worker holds the new shares, from which the other routers get them."""
     GetActivity: _aio.UnaryUnaryMultiCallable[_activity_pb2.GetActivityRequest, _activity_pb2.Activity]  # type: ignore[assignment]
     """Recent requests, latencies and pool sizes. Needs the admin key."""
     Relay: _aio.StreamStreamMultiCallable[_router_pb2.RelayRequests, _router_pb2.RelayOutputs]  # type: ignore[assignment]
@@ -117,6 +126,22 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.Fabric, _abc.Awaitable[_router_pb2.Fabric]]:
         """A checked, timed handoff between each pair of workers that may exchange snapshots."""
+
+    @_abc_1.abstractmethod
+    def GetRollout(
+        self,
+        request: _rollout_pb2.GetRolloutRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.Rollout, _abc.Awaitable[_rollout_pb2.Rollout]]:
+        """Each version of the weights, with its share of new sessions, its latencies and its errors."""
+
+    @_abc_1.abstractmethod
+    def SetRollout(
+        self,
+        request: _rollout_pb2.SetRolloutRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.Rollout, _abc.Awaitable[_rollout_pb2.Rollout]]:
+        """Returns once a worker holds the new shares, from which the other routers get them."""
 
     @_abc_1.abstractmethod
     def GetActivity(

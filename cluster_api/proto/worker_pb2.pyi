@@ -4,6 +4,7 @@ isort:skip_file
 The protocol between a router and a worker. It is internal: both sides run one release."""
 
 from cluster_api.proto import generation_pb2 as _generation_pb2
+from cluster_api.proto import rollout_pb2 as _rollout_pb2
 from cluster_api.proto import roster_pb2 as _roster_pb2
 from cluster_api.proto import snapshot_pb2 as _snapshot_pb2
 from collections import abc as _abc
@@ -62,6 +63,7 @@ class Command(_message.Message):
     KEEP_FIELD_NUMBER: _builtins.int
     RENEW_FIELD_NUMBER: _builtins.int
     ROLL_CALL_FIELD_NUMBER: _builtins.int
+    ROLLOUT_FIELD_NUMBER: _builtins.int
     abort: _builtins.str
     """An attempt's id. Nothing more is reported for it."""
     suspend: _builtins.str
@@ -98,6 +100,10 @@ class Command(_message.Message):
     def roll_call(self) -> _roster_pb2.RollCall:
         """Pass this on to the other routers."""
 
+    @_builtins.property
+    def rollout(self) -> _rollout_pb2.RolloutRecord:
+        """Merge this into the record that the worker keeps for the routers."""
+
     def __init__(
         self,
         *,
@@ -117,12 +123,13 @@ class Command(_message.Message):
         keep: Global___Keep | None = ...,
         renew: _builtins.str = ...,
         roll_call: _roster_pb2.RollCall | None = ...,
+        rollout: _rollout_pb2.RolloutRecord | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "rollout", b"rollout", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "rollout", b"rollout", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust", "keep", "renew", "roll_call"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust", "keep", "renew", "roll_call", "rollout"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -266,6 +273,7 @@ class Report(_message.Message):
     FAULT_FIELD_NUMBER: _builtins.int
     IS_BUSY_FIELD_NUMBER: _builtins.int
     ROLL_CALLS_FIELD_NUMBER: _builtins.int
+    ROLLOUT_FIELD_NUMBER: _builtins.int
     SUSPECTS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Counts this session's reports from 1."""
@@ -316,6 +324,10 @@ class Report(_message.Message):
     @_builtins.property
     def roll_calls(self) -> _containers.RepeatedCompositeFieldContainer[_roster_pb2.RollCall]: ...
     @_builtins.property
+    def rollout(self) -> _rollout_pb2.RolloutRecord:
+        """In a session's first report, and whenever it changes."""
+
+    @_builtins.property
     def suspects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A worker's last word, sent with `is_busy`: a step has raised an error, and these attempts, of
         any router, had just joined it.
@@ -342,11 +354,12 @@ class Report(_message.Message):
         fault: _builtins.str = ...,
         is_busy: _builtins.bool = ...,
         roll_calls: _abc.Iterable[_roster_pb2.RollCall] | None = ...,
+        rollout: _rollout_pb2.RolloutRecord | None = ...,
         suspects: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "hello", b"hello", "load", b"load", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "hello", b"hello", "load", b"load", "rollout", b"rollout", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "roll_calls", b"roll_calls", "sequence", b"sequence", "step", b"step", "stored", b"stored", "suspects", b"suspects", "tokens", b"tokens", "unpooled", b"unpooled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "roll_calls", b"roll_calls", "rollout", b"rollout", "sequence", b"sequence", "step", b"step", "stored", b"stored", "suspects", b"suspects", "tokens", b"tokens", "unpooled", b"unpooled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

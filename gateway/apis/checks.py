@@ -32,9 +32,7 @@ _REFUSED = {
 _WITHOUT_EFFECT = {
     "user",
     "service_tier",
-    "session_id",
     "safety_identifier",
-    "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
 }

@@ -39,6 +39,7 @@ def to_generate_request(given: EngineCoreRequest, context: RequestContext) -> pb
         ),
         cache_salt=given.cache_salt or "",
         route=context.route,
+        session_id=context.session_id,
         traceparent=TRACEPARENT.get(),
         checkpoints=_checkpoints(context.chat_prompt, len(given.prompt_token_ids)),
     )

@@ -101,7 +101,9 @@ def _guess(hello: Hello) -> tuple[Speed, TransferCost]:
         return speed, TransferCost(0.01, 1e-10)
     # Operators size a step to the hardware, which makes its size a fair first guess of speed.
     token = (0.7 if hello.role == "prefill" else 0.25) / step_tokens_of(hello)
-    speed = SpeedWithHistory.of(0.01, token, token / 30_000, 2 * token, token / 10_000, 0.005, token / 300)
+    speed = SpeedWithHistory.of(
+        0.01, token, token / 30_000, 2 * token, token / 10_000, 0.005, token / 300
+    )
     return speed, TransferCost(0.01, 1e-9 / num_ranks)
 
 

@@ -112,6 +112,11 @@ class RequestLifecycle:
     def has_ended(self) -> bool:
         return self.state is RequestState.ENDED
 
+    @property
+    def version(self) -> str | None:
+        """The weights that it ran on, or was meant for."""
+        return self._ticket.version
+
     def start(self) -> None:
         if seconds := self._request.timeout_seconds:
             message = f"the request did not end within {seconds:g} s"
@@ -152,6 +157,7 @@ class RequestLifecycle:
             prefill_worker=plan.prefill or plan.decode,
             decode_worker=plan.decode,
             reason=plan.reason,
+            weights=self._ticket.weights,
             num_predicted_cached_tokens=plan.num_cached_tokens,
         )
         self._emit(pb.Output(request_id=self._request.request_id, placement=placement))
@@ -215,8 +221,8 @@ class RequestLifecycle:
             self._attempts.forget(output.request_id)
         self._request.output_token_ids.extend(output.token_ids)
         self._budget.note_progress(self._clock.time())
-        self._dispatcher.on_output(self._ticket, output)
         self._first_token.stamp(output)
+        self._dispatcher.on_output(self._ticket, output)
         is_suspended = output.finish == pb.FINISH_SUSPENDED
         if output.finish and not is_suspended:
             self._end(output)

@@ -1,14 +1,18 @@
 """What the router knows of the workers: their snapshots, speeds and loads."""
 
 import logging
+from collections.abc import Mapping
+from operator import attrgetter
 
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.proto.generation_pb2 import ROUTE_LOCAL
+from cluster_api.proto.rollout_pb2 import RolloutRecord
 from cluster_api.proto.worker_pb2 import Command, Report
 from router.cost.model import CostModel
 from router.placement import place
 from router.prefix.history import PromptHistory
 from router.prefix.index import POOL_PREFIX, Resumable, SnapshotIndex
+from router.rollout.choice import choose_version
 from router.scheduling.backlog import PendingPrefill
 from router.scheduling.ticket import QueueEntry
 from router.scheduling.types import PlacementRequest, Plan, WorkerView
@@ -35,6 +39,10 @@ class ClusterState:
         self.index, self.history = SnapshotIndex(), PromptHistory()
         self.trackers: dict[WorkerHandle, WorkerLoadTracker] = {}
         self._models: dict[tuple[str, int], CostModel] = {}
+        self._weights_of: dict[str, str] = {}
+        """By group."""
+        self.rollout = RolloutRecord()
+        """A `RolloutKeeper` changes it in place."""
 
     def set_admission(self, config: AdmissionConfig) -> None:
         self._config = config
@@ -69,6 +77,7 @@ class ClusterState:
             tracker = self.trackers[worker] = WorkerLoadTracker(
                 worker.hello, worker.group, model, now
             )
+            self._weights_of[worker.group] = worker.weights
             self._link_neighbours(worker)
         if report.HasField("hello"):
             tracker.describe(report.hello)
@@ -112,7 +121,7 @@ class ClusterState:
     ) -> tuple[PlacementRequest, Plan | None]:
         """The best plan as things stand. A new prompt enters the history."""
         keys, request = entry.keys, entry.ticket.request
-        resumable = self.index.lookup(keys)
+        resumable = everywhere = self.index.lookup(keys)
         if avoided := entry.ticket.avoided:
             resumable = {
                 holder: each for holder, each in resumable.items() if holder not in avoided
@@ -140,10 +149,8 @@ class ClusterState:
             closed = {view.id for view in views} - {trial_id} if trial_id else reserved
             draining = [*draining, *(view for view in views if view.id in closed)]  # as sources
             views = [view for view in views if view.id not in closed]
-        if entry.ticket.weights is not None:
-            # An answer goes on with the weights that began it, while any worker has them.
-            same = {w.id for w in self.trackers if _weights(w) == entry.ticket.weights}
-            views = [view for view in views if view.id in same] or views
+        if views:
+            views = self._keep_one_version(entry, views, everywhere)
         if avoided:
             others = [view for view in views if view.id not in avoided]
             if not any(view.role == "decode" for view in others):
@@ -173,8 +180,17 @@ class ClusterState:
         for branch in self.history.branches(entry.keys, start):
             if branch not in checkpoints:
                 checkpoints.append(branch)
-        entry.ticket.weights = _weights(workers[plan.decode])
+        entry.ticket.weights = workers[plan.decode].weights
 
-
-def _weights(worker: WorkerHandle) -> str:
-    return worker.hello.traits.get("weights", "")
+    def _keep_one_version(
+        self, entry: QueueEntry, views: list[WorkerView], resumable: Mapping[str, Resumable]
+    ) -> list[WorkerView]:
+        weights_of, workers = self._weights_of, self._fleet.workers
+        versions = {weights_of[group] for group in set(map(attrgetter("group"), views))}
+        if len(versions) == 1:
+            entry.ticket.version = versions.pop()
+            return views
+        group_of = {holder: workers[holder].group for holder in resumable if holder in workers}
+        version = choose_version(entry, views, weights_of, self.rollout, resumable, group_of)
+        entry.ticket.version = version
+        return [view for view in views if weights_of[view.group] == version]

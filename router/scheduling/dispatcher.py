@@ -1,7 +1,7 @@
 """From a request to its plan: the index, admission and placement, behind one object.
 
-    submit --> gathering --> queued <--> following --> placed --> prefilled --> finish
-                               '--> refused
+    submit --> held --> gathering --> queued <--> following --> placed --> prefilled --> finish
+                 '----------------------'--> refused
 
 A request skips each wait that it has no reason for. Most go straight from `submit` to placed.
 """
@@ -19,6 +19,7 @@ from router.scheduling import admission
 from router.scheduling.cluster_state import ClusterState
 from router.scheduling.fair_queue import FairQueue
 from router.scheduling.prefill_options import window_seconds
+from router.scheduling.session_gate import SessionGate
 from router.scheduling.shared_prefixes import SharedPrefills
 from router.scheduling.ticket import QueueEntry, Ticket
 from router.scheduling.types import PlacementRequest, Plan, WorkerView
@@ -34,6 +35,7 @@ _MIN_GATHER_SECONDS, _MAX_GATHER_SECONDS = 0.004, 0.05
 _MAX_PASSED = 4
 # A request is overtaken by shorter ones for this many times its own prefill time, and no longer.
 _OVERTAKE_FACTOR = 4.0
+_TIERS_FULL = "its caches are full of running sessions"
 
 
 class Dispatcher:
@@ -58,6 +60,7 @@ class Dispatcher:
         self.cluster = ClusterState(self._config, fleet)
         self._queue, self._shared = FairQueue(self._config.tenant_weights), SharedPrefills()
         self._wait_limit = admission.WaitLimit(self._config)
+        self._gate = SessionGate(self._config, fleet)
         self._segments = KnownSegments()
         self._entries: dict[Ticket, QueueEntry] = {}
         self._unplaced: set[QueueEntry] = set()
@@ -76,7 +79,7 @@ class Dispatcher:
 
     @property
     def num_queued(self) -> int:
-        return len(self._unplaced)
+        return len(self._unplaced) + len(self._gate)
 
     @property
     def queued_seconds(self) -> float:
@@ -88,6 +91,7 @@ class Dispatcher:
         self._config, self._queue.weights = config, config.tenant_weights
         self._wait_limit = admission.WaitLimit(config)
         self.cluster.set_admission(config)
+        self._gate.working_set.config = config
         self._schedule()
 
     def loads(self) -> list[WorkerView]:
@@ -104,11 +108,16 @@ class Dispatcher:
         keys = keys or PrefixKeys.of_request(request, self._segments)
         entry = QueueEntry(ticket, keys, now, max(1, expected))
         self._entries[ticket] = entry
+        if ticket.session is None:
+            self._gate.on_arrival(ticket, keys, now)
         placement, plan = self.cluster.plan(entry, len(self._queue), is_new=True)
         if plan is None:
             self._refuse(entry, admission.unplaceable(placement.num_tokens, self.loads()))
         elif ticket.is_admitted:
+            self._gate.on_admit(entry, plan)
             self._start(entry, placement, plan)
+        elif self._gate.hold(entry, placement, plan, now):
+            self._limit_hold(entry, plan)
         else:
             self._admit(entry, placement, plan)
         self._schedule()
@@ -127,6 +136,8 @@ class Dispatcher:
     def on_output(self, ticket: Ticket, output: pb.Output) -> None:
         """Its decode worker has answered."""
         entry = self._entries.get(ticket)
+        if entry and output.HasField("reuse"):
+            self._gate.on_first_token(entry, output.reuse.num_cached_tokens, self._clock())
         if entry and entry.is_timed and output.token_ids:
             entry.is_timed = False
             self._wait_limit.observe(self._clock() - entry.prefilled_at)
@@ -148,8 +159,10 @@ class Dispatcher:
 
     def on_report(self, worker: WorkerHandle, report: Report) -> None:
         now = self._clock()
+        if worker not in self.cluster.trackers:
+            self._gate.working_set.forget_limit()
         self.cluster.on_report(worker, report, now)
-        if not self._unplaced:
+        if not (self._unplaced or self._gate):
             return
         settled = [*(info.key for info in report.stored), *report.not_kept]
         released = [entry for key in settled for entry in self._shared.settle(key)]
@@ -167,8 +180,34 @@ class Dispatcher:
         view = self.cluster.trackers[worker].view
         return view.backlog_seconds <= window_seconds(view, self._config)
 
+    def _limit_hold(self, entry: QueueEntry, plan: Plan) -> None:
+        config, gate = self._config, self._gate
+        limit = self._wait_limit.seconds(plan, is_outnumbered=False)
+        entry.deadline = entry.waiting_since + min(limit, config.session_wait_seconds)
+        if (
+            len(gate) > config.max_queued_requests
+            or gate.num_held_tokens > config.max_queued_tokens
+        ):
+            self._refuse(entry, admission.overloaded(_TIERS_FULL, limit))
+        self._requeue(())
+
+    def _end_holds(self, now: float) -> None:
+        """One that has waited `session_wait_seconds` goes in, and may take another's place."""
+        for entry, has_room in self._gate.take_due(now):
+            placement, plan = self.cluster.plan(entry, len(self._queue), is_new=False)
+            waited = now - entry.waiting_since
+            if plan is None:
+                self._refuse(entry, admission.unplaceable(placement.num_tokens, self.loads()))
+            elif has_room or waited >= self._config.session_wait_seconds:
+                if self._config.first_token_seconds is None:
+                    entry.waiting_since = now  # or it would go before every running session
+                self._admit(entry, placement, plan)
+            else:
+                self._refuse(entry, admission.overloaded(_TIERS_FULL, 2 * waited))
+
     def _admit(self, entry: QueueEntry, placement: PlacementRequest, plan: Plan) -> None:
         config = self._config
+        self._gate.on_admit(entry, plan)
         gather = min(_MAX_GATHER_SECONDS, config.gather_share * plan.compute_seconds)
         is_cold = entry.seen.num_tokens == plan.num_cached_tokens == 0 and not entry.is_scored
         gathers = is_cold and gather >= _MIN_GATHER_SECONDS and plan.can_start and not self._queue
@@ -248,6 +287,7 @@ class Dispatcher:
             output = entry.num_output_tokens * self._config.output_token_cost
             self._queue.charge(entry.tenant, placement.num_tokens - plan.num_cached_tokens + output)
         self.cluster.reserve(entry, placement, plan)
+        self._gate.on_start(entry, plan)
         entry.prefilled_at = self._clock() + plan.first_token_seconds
         entry.is_timed = plan.is_measured
         self._shared.lead(entry, plan.prefill or plan.decode, plan.num_cached_tokens)
@@ -286,6 +326,7 @@ class Dispatcher:
             if entry in self._queue:
                 waited = now - entry.waiting_since
                 self._refuse(entry, admission.overloaded(f"no room in {waited:.1f} s", waited))
+        self._end_holds(now)
         self._schedule()
 
     def _on_timer(self) -> None:
@@ -298,7 +339,7 @@ class Dispatcher:
             # Waiting for a shared prefix took the place of computing it, and is not queueing.
             entry.waiting_since = self._clock()
             self._queue.add(entry)
-        if self._queue and self._call_later and not self._has_timer:
+        if (self._queue or self._gate) and self._call_later and not self._has_timer:
             self._has_timer = True
             self._call_later(_TICK_SECONDS, self._on_timer)
 
@@ -319,6 +360,7 @@ class Dispatcher:
     def _close(self, ticket: Ticket) -> None:
         if entry := self._entries.pop(ticket, None):
             self._stop_waiting(entry)
+            self._gate.on_close(entry, self._clock())
             self._end_prefill(entry)
             if entry.stream:
                 tracker, stream = entry.stream

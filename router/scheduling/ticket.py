@@ -7,6 +7,7 @@ from cluster_api.keys import PrefixKeys
 from cluster_api.proto import generation_pb2 as pb
 from router.prefix.history import PrefixMatch
 from router.scheduling.backlog import PendingPrefill
+from router.scheduling.sessions import SessionTurn, TrackedSession
 from router.scheduling.types import Plan
 from router.scheduling.worker_load import DecodeReservation, WorkerLoadTracker
 
@@ -29,6 +30,11 @@ class Ticket:
     """The workers of another model than its gateway's. They never get it."""
     avoided: frozenset[str] = frozenset()
     """The workers, or the pool, at either end of its pulls that failed again and again."""
+    version: str | None = None
+    """The weights that it was last planned for, whether or not it was placed."""
+    turn: SessionTurn = field(default_factory=SessionTurn)
+    session: TrackedSession | None = None
+    """Set when it passes the `SessionGate`."""
 
     @property
     def is_admitted(self) -> bool:
@@ -62,6 +68,10 @@ class QueueEntry:
     """Predicted."""
     is_timed: bool = False
     """Its first token is still to come, and will be held against that prediction."""
+    is_in_play: bool = False
+    """It counts as a running turn of its session."""
+    is_expected_warm: bool = False
+    """Its session is in play, and the index has its snapshot."""
 
     @property
     def tenant(self) -> str:

@@ -78,6 +78,7 @@ class GenerateRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     ENGINE_REQUEST_FIELD_NUMBER: _builtins.int
     MEDIA_FIELD_NUMBER: _builtins.int
@@ -93,6 +94,8 @@ class GenerateRequest(_message.Message):
     """The whole request must end within this time. Zero sets no limit."""
     traceparent: _builtins.str
     """W3C trace context."""
+    session_id: _builtins.str
+    """Turns with one id stay with one version of the weights. Without it, the prompt tells."""
     tenant: _builtins.str
     """The fields below are for gateways. Generate refuses them."""
     @_builtins.property
@@ -133,13 +136,14 @@ class GenerateRequest(_message.Message):
         priority: _builtins.int = ...,
         timeout_seconds: _builtins.float = ...,
         traceparent: _builtins.str = ...,
+        session_id: _builtins.str = ...,
         tenant: _builtins.str = ...,
         engine_request: _abc.Iterable[_builtins.bytes] | None = ...,
         media: _abc.Iterable[Global___Media] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "checkpoints", b"checkpoints", "engine_request", b"engine_request", "media", b"media", "output_token_ids", b"output_token_ids", "packed_token_ids", b"packed_token_ids", "priority", b"priority", "request_id", b"request_id", "route", b"route", "sampling", b"sampling", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "checkpoints", b"checkpoints", "engine_request", b"engine_request", "media", b"media", "output_token_ids", b"output_token_ids", "packed_token_ids", b"packed_token_ids", "priority", b"priority", "request_id", b"request_id", "route", b"route", "sampling", b"sampling", "session_id", b"session_id", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -522,11 +526,14 @@ class Placement(_message.Message):
     DECODE_WORKER_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     NUM_PREDICTED_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
     """Equal when prefill is local."""
     decode_worker: _builtins.str
     reason: _builtins.str
     num_predicted_cached_tokens: _builtins.int
+    weights: _builtins.str
+    """The version of the weights on these workers."""
     def __init__(
         self,
         *,
@@ -534,10 +541,11 @@ class Placement(_message.Message):
         decode_worker: _builtins.str = ...,
         reason: _builtins.str = ...,
         num_predicted_cached_tokens: _builtins.int = ...,
+        weights: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_worker", b"decode_worker", "num_predicted_cached_tokens", b"num_predicted_cached_tokens", "prefill_worker", b"prefill_worker", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_worker", b"decode_worker", "num_predicted_cached_tokens", b"num_predicted_cached_tokens", "prefill_worker", b"prefill_worker", "reason", b"reason", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
