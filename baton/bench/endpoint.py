@@ -103,7 +103,11 @@ class Endpoint:
         """A failure is in the reply, not raised. Give `reply` to keep what came before a cancel."""
         return await self.stream(self.encode(prompt, num_tokens), reply)
 
-    def encode(self, prompt: NDArray[np.uint32], num_tokens: int, **fields: Any) -> bytes:
+    async def chat(self, messages: list[dict[str, str]], num_tokens: int) -> Reply:
+        body = self.encode(None, num_tokens, messages=messages)
+        return await self.stream(body, path="/v1/chat/completions")
+
+    def encode(self, prompt: NDArray[np.uint32] | None, num_tokens: int, **fields: Any) -> bytes:
         body = {
             "model": self.model,
             "prompt": prompt,
@@ -119,10 +123,12 @@ class Endpoint:
         given = {name: value for name, value in body.items() if value is not None}
         return orjson.dumps(given, option=orjson.OPT_SERIALIZE_NUMPY)
 
-    async def stream(self, body: bytes, reply: Reply | None = None) -> Reply:
+    async def stream(
+        self, body: bytes, reply: Reply | None = None, path: str = "/v1/completions"
+    ) -> Reply:
         reply = reply or Reply(time.perf_counter())
         try:
-            async with self.http.post(f"{self.url}/v1/completions", data=body) as response:
+            async with self.http.post(self.url + path, data=body) as response:
                 reply.status = response.status
                 reply.headers = {name.lower(): value for name, value in response.headers.items()}
                 if response.status == 200:

@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, product
@@ -91,6 +92,63 @@ async def warm(row: Row) -> None:
             if repeat and row.system.reports_reuse:
                 num_computed = len(turn) - (reply.num_cached_tokens or 0)
                 row.record(f"warm_computed_tokens/{length}/{num_new}", num_computed)
+
+
+async def chat(row: Row) -> None:
+    """Turns as in `warm`, but as messages. A seeded checkpoint has a token for each letter."""
+
+    def message(role: str, length: int) -> dict[str, str]:
+        letters = row.random.integers(ord("a"), ord("z"), length, dtype=np.uint8)
+        return {"role": role, "content": letters.tobytes().decode()}
+
+    for length in row.sizes.warm_tokens:
+        messages = [message("user", length)]
+        await row.endpoint.chat(messages, FEW_TOKENS)
+        for num_new, repeat in product(row.sizes.new_tokens, range(row.sizes.repeats + 1)):
+            await asyncio.sleep(_SETTLE_SECONDS)
+            messages += [message("assistant", FEW_TOKENS), message("user", num_new)]
+            reply = await row.endpoint.chat(messages, FEW_TOKENS)
+            if reply.error:
+                raise RuntimeError(reply.error)
+            if repeat:
+                row.record(f"chat_ms/{length}/{num_new}", 1000 * reply.first_token_seconds)
+
+
+async def delay(row: Row) -> None:
+    """What a warm turn costs the streams that run beside it."""
+    sizes, count = row.sizes, row.sizes.delayed_streams
+    length = min(sizes.warm_tokens)
+    answer = await row.ask(prompt := row.draw(length))
+    replies = [Reply(time.perf_counter()) for _ in range(count)]
+    async with asyncio.TaskGroup() as tasks:
+        running = [
+            tasks.create_task(row.endpoint.complete(row.draw(64), sizes.context_tokens // 4, reply))
+            for reply in replies
+        ]
+        while not all(reply.arrivals or reply.ended_at for reply in replies):
+            await asyncio.sleep(_SETTLE_SECONDS)
+        for num_new, repeat in product(sizes.new_tokens, range(sizes.repeats + 1)):
+            await asyncio.sleep(2 * _SETTLE_SECONDS)
+            answer = await row.ask(prompt := row.next_turn(prompt, answer, num_new))
+            if ended := [reply for reply in replies if reply.ended_at]:
+                raise RuntimeError(f"a stream ended before the turns did. {ended[0].error}")
+            if repeat:
+                seconds = lost_seconds(replies, answer.sent_at, answer.ended_at)
+                row.record(f"delay_ms/{count}/{length}/{num_new}", 1000 * seconds)
+        for task in running:
+            task.cancel()
+
+
+def lost_seconds(replies: Sequence[Reply], since: float, until: float) -> float:
+    """How far the median stream fell behind its usual pace in that time."""
+
+    def lost(reply: Reply) -> float:
+        times, counts = map(np.array, zip(*reply.arrivals, strict=True))
+        gaps, is_within = np.diff(times), (times[1:] > since) & (times[1:] <= until)
+        usual = np.median(gaps / counts[1:])
+        return float((gaps - usual * counts[1:])[is_within].sum())
+
+    return statistics.median(map(lost, replies))
 
 
 async def cold(row: Row) -> None:

@@ -14,13 +14,13 @@ from baton.bench.workload import Session
 from benchmarks.compare.cluster import Baton
 from benchmarks.compare.fleet import burst, fleet, verify
 from benchmarks.compare.output import Output
-from benchmarks.compare.parts import Row, cold, streams, warm, warm_up
+from benchmarks.compare.parts import Row, chat, cold, delay, streams, warm, warm_up
 from benchmarks.compare.processes import stop_all
 from benchmarks.compare.sizes import Sizes
 from benchmarks.compare.systems import System
 
-PARTS = ("fleet", "burst", "cold", "warm", "streams", "verify")
-_LONE_PARTS = {"cold": cold, "warm": warm, "streams": streams}
+PARTS = ("fleet", "burst", "cold", "warm", "chat", "delay", "streams", "verify")
+_LONE_PARTS = {"cold": cold, "warm": warm, "chat": chat, "delay": delay, "streams": streams}
 _SPARE_SECONDS = 30
 
 

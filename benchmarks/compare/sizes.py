@@ -71,11 +71,14 @@ class Sizes(BaseModel):
     cold_tokens: list[PositiveInt] = [8_192]
     streams: list[PositiveInt] = [1, 32]
     stream_tokens: PositiveInt = 448
+    delayed_streams: PositiveInt = 16
 
     warm_up_seconds: float = 120
     prime_seconds: float = 60
     idle_seconds: float = 8
     warm_seconds: float = 60
+    chat_seconds: float = 40
+    delay_seconds: float = 30
     cold_seconds: float = 20
     streams_seconds: float = 30
     verify_seconds: float = 120
@@ -125,7 +128,10 @@ _CPU = {
     "cold_tokens": [2_048],
     "streams": [1, 8],
     "stream_tokens": 96,
+    "delayed_streams": 4,
     "warm_seconds": 70,
+    "chat_seconds": 70,
+    "delay_seconds": 70,
     "cold_seconds": 50,
     "streams_seconds": 40,
 }

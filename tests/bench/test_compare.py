@@ -17,7 +17,7 @@ from benchmarks.compare.__main__ import parse_arguments
 from benchmarks.compare.fleet import judge_run
 from benchmarks.compare.lineup import choose_systems
 from benchmarks.compare.output import Output
-from benchmarks.compare.parts import inter_token_seconds
+from benchmarks.compare.parts import inter_token_seconds, lost_seconds
 from benchmarks.compare.run import Comparison, pack
 from benchmarks.compare.sessions import choose_sessions, count_peak_tokens, schedule
 from benchmarks.compare.sizes import read_sizes
@@ -159,6 +159,12 @@ def test_inter_token_time_counts_only_while_every_stream_runs():
     assert inter_token_seconds([early, late], 3) == pytest.approx([1, 1, 1])
     with pytest.raises(RuntimeError, match="one stream ended before another began"):
         inter_token_seconds([stream([0, 1]), stream([2, 3])], 3)
+
+
+def test_a_turn_costs_streams_only_what_exceeds_their_usual_pace():
+    times = [0.0, 0.01, 0.02, 0.03, 0.14, 0.15, 0.16, 0.17, 0.5]
+    replies = [Reply(0, arrivals=[(time, 1) for time in times])]
+    assert lost_seconds(replies, 0.025, 0.165) == pytest.approx(0.1)
 
 
 def test_a_handoff_is_what_a_system_adds_to_the_colocated_median():
