@@ -14,11 +14,10 @@ from cluster_api.logs import log_request
 from cluster_api.proto.generation_pb2 import FINISH_ERROR, GenerateRequest, Output
 from cluster_api.proto.router_pb2 import CancelRequest
 
-# The gateway checks a text call's key itself, as it does an HTTP request's.
-_OPEN = ("/grpc.health.", "/grpc.reflection.", "/baton.v1.Text/")
+_OPEN = ("/grpc.health.", "/grpc.reflection.")
 _FOR_COMPONENTS = ("/baton.v1.Worker/", "/baton.v1.Router/Relay", "/baton.v1.Router/Greet")
 _GENERATE, _CANCEL = "/baton.v1.Router/Generate", "/baton.v1.Router/Cancel"
-_FOR_TENANTS = (_GENERATE, _CANCEL, "/baton.v1.Router/GetCluster")
+_FOR_TENANTS = (_GENERATE, _CANCEL, "/baton.v1.Router/GetCluster", "/baton.v1.Text/Chat")
 
 
 class Guard(grpc.aio.ServerInterceptor):

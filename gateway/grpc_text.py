@@ -10,16 +10,22 @@ import grpc
 import orjson
 from starlette.types import ASGIApp
 
+from cluster_api.access import Access
 from cluster_api.channels import open_server
 from cluster_api.config import Config
+from cluster_api.config.gateway import Limits
 from cluster_api.proto import text_pb2 as pb
 from cluster_api.proto.generation_pb2 import Route
 from cluster_api.proto.text_pb2_grpc import TextServicer, add_TextServicer_to_server
+from cluster_api.sampling import MAX_COUNTS, check_count
 from gateway.frontend import ApiPath
 from gateway.local_call import post_locally
 
 Drain = Callable[[], Awaitable[None]]
 
+# Twice the text of a million tokens. gRPC parses a message in one piece, on the event loop.
+_MAX_MESSAGE_BYTES = 8 << 20
+_MAX_STOPS = 1024
 _PASSED_HEADERS = "authorization", "x-api-key", "x-request-id", "traceparent"
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -33,17 +39,21 @@ _CODES = {
 
 
 @asynccontextmanager
-async def serving_text(config: Config, app: ASGIApp) -> AsyncIterator[Drain]:
-    """Yields a way to refuse new calls, and wait for the running ones."""
+async def serving_text(config: Config, app: ASGIApp, access: Access) -> AsyncIterator[Drain]:
+    """Yields a way to refuse new calls, and wait for the running ones.
+
+    `access` is the application's own, so that a stranger's message is refused before it is read.
+    """
     if config.gateway.grpc_port is None:
         yield partial(asyncio.sleep, 0)
         return
+    limits = config.gateway.limits
     options = {
-        "grpc.max_receive_message_length": config.gateway.limits.body_bytes,
+        "grpc.max_receive_message_length": min(limits.body_bytes, _MAX_MESSAGE_BYTES),
         "grpc.so_reuseport": int(config.gateway.processes > 1),
     }
-    server = open_server(config, config.gateway.grpc_port, options=options)
-    add_TextServicer_to_server(TextService(app, config.model_name), server)
+    server = open_server(config, config.gateway.grpc_port, access, options)
+    add_TextServicer_to_server(TextService(app, config.model_name, limits), server)
     await server.start()
     try:
         yield partial(server.stop, config.gateway.drain_seconds + 1)
@@ -54,15 +64,15 @@ async def serving_text(config: Config, app: ASGIApp) -> AsyncIterator[Drain]:
 class TextService(TextServicer):
     """Keeps nothing between calls, and runs on the gateway's event loop."""
 
-    def __init__(self, app: ASGIApp, model_name: str) -> None:
-        self._app, self._model_name = app, model_name
+    def __init__(self, app: ASGIApp, model_name: str, limits: Limits) -> None:
+        self._app, self._model_name, self._limits = app, model_name, limits
 
     async def Chat(self, request: pb.ChatRequest, context: Any) -> AsyncIterator[pb.ChatOutput]:
         given = dict(context.invocation_metadata())
         headers = {name: given[name] for name in _PASSED_HEADERS if name in given}
         try:
             headers["x-baton-route"] = Route.Name(request.route).removeprefix("ROUTE_")
-            body = orjson.dumps(chat_body(request) | {"model": self._model_name})
+            body = await asyncio.to_thread(self._encode, request)
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         status, last = 200, pb.ChatOutput()
@@ -78,6 +88,17 @@ class TextService(TextServicer):
         if not last.finish_reason:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the answer was cut short")
         yield last
+
+    def _encode(self, request: pb.ChatRequest) -> bytes:
+        """Raises ValueError. An entry of two bytes becomes hundreds, so counts come first."""
+        check_count("messages", request.messages, self._limits.messages)
+        check_count("tools", request.tools, self._limits.tools)
+        check_count("stop", request.stop, _MAX_STOPS)
+        for name in ("logit_bias", "stop_token_ids"):
+            check_count(name, getattr(request.sampling, name), MAX_COUNTS[name])
+        if sum(len(each.tool_calls) for each in request.messages) > self._limits.messages:
+            raise ValueError(f"tool_calls: together they are over {self._limits.messages}")
+        return orjson.dumps(chat_body(request) | {"model": self._model_name})
 
 
 def chat_body(request: pb.ChatRequest) -> dict[str, Any]:

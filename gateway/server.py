@@ -104,7 +104,7 @@ async def serve(
     gc.freeze()  # or each full collection would walk all of vLLM
     gc.set_threshold(20_000)  # a long conversation is thousands of objects, and none is a cycle
     listener = _listen(config)
-    async with serving_text(config, observed) as drain_text:
+    async with serving_text(config, observed, app.state.access) as drain_text:
         drain_seconds = config.gateway.drain_seconds
         server = _HttpServer(settings, connections, streams.relay, drain_seconds, drain_text)
         on_ready()

@@ -75,6 +75,26 @@ def test_a_refusal_has_its_status(http, key, fields, code):
     assert raised.value.code().name == code
 
 
+@pytest.mark.parametrize(
+    ("key", "fields", "said"),
+    [
+        ("key", {"messages": [{}] * 50_001}, "messages: 50001 entries"),
+        ("key", {"messages": [{"tool_calls": [{}] * 25_001}] * 2}, "tool_calls: together"),
+        ("key", {"tools": [{}] * 2049}, "tools: 2049 entries"),
+        ("key", {"stop": [""] * 1025}, "stop: 1025 entries"),
+        ("key", {"sampling": {"stop_token_ids": [1] * 129}}, "stop_token_ids: 129 entries"),
+        ("key", {"cache_salt": "a" * (8 << 20)}, "larger than max"),
+        ("wrong", {"tools": [{}] * 2049}, "UNAUTHENTICATED"),
+    ],
+)
+def test_the_key_and_the_counts_are_checked_before_a_request_is_converted(http, key, fields, said):
+    with (
+        Client(gateway=http.text_address, api_key=key) as client,
+        pytest.raises(grpc.RpcError, match=said),
+    ):
+        list(client.chat(ChatRequest(**fields)))
+
+
 def test_a_failure_in_mid_answer_is_an_error_not_an_end(client, router):
     router.script = says("abc", step=1, error=pb.Error(code=pb.Error.INTERNAL, message="lost"))
     with pytest.raises(grpc.RpcError, match="lost"):
