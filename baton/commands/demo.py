@@ -52,8 +52,8 @@ def demo(
         )
         usage = answer["usage"]
         num_cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-        is_handoff = said.get("x-baton-prefill") != said.get("x-baton-decode")
-        path = "handoff" if is_handoff else "resumed" if num_cached else "local"
+        place = "local" if said.get("x-baton-prefill") == said.get("x-baton-decode") else "handoff"
+        path = f"resumed, {place}" if num_cached else place
         moved = f"{int(said.get('x-baton-moved-bytes', 0)) / 1e6:.1f} MB"
         cells = action, path, f"{usage['prompt_tokens']:,}", f"{num_cached:,}", moved
         table.add_row(*map(Text, (*cells, f"{seconds:.2f} s")))
