@@ -1,6 +1,5 @@
 """Reading the configuration: a file, then the environment, then flags, each over the last."""
 
-import codecs
 import difflib
 import json
 import os
@@ -116,8 +115,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
@@ -145,13 +143,21 @@ def read_settings(path: Path) -> dict[str, Any]:
         marks = filter(None, (error.context_mark, error.problem_mark))
         where = " to ".join(f"line {mark.line + 1}, column {mark.column + 1}" for mark in marks)
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise UserError(f"cannot read {path}: {problem} ({where})") from None
+        raise _unreadable(path, text, f"{problem} ({where})") from None
     except (ValueError, yaml.YAMLError) as error:
-        raise UserError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+        raise _unreadable(path, text, " ".join(str(error).split())) from None
     if values is not None and not isinstance(values, dict):
         raise UserError(f"{path} must hold keys and values")
     # A section with every line commented out reads as null.
     return {k: v for k, v in (values or {}).items() if v is not None or not _section((k,))}
+
+
+def _unreadable(path: Path, text: str, problem: str) -> UserError:
+    """Text that was copied from a web page can look right, and a parser blames another line."""
+    before, odd_space, _ = text.partition("\N{NO-BREAK SPACE}")
+    if odd_space:
+        problem += f"; line {len((before + odd_space).splitlines())} has a no-break space (U+00A0)"
+    return UserError(f"cannot read {path}: {problem}")
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:

@@ -47,6 +47,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
         ("transfer:\n  window_bytes: 1 KB", {}, "transfer.window_bytes .*65536"),
         ("- port", {}, "must hold keys and values"),
         ("port: [", {}, "cannot read"),
+        ("port: 1\nmodel:\xa0a\nhost: b", {}, "line 2 has a no-break space"),
         ("", {"BATON_PROT": "1"}, r"prot \(from BATON_PROT\): did you mean port"),
         ("", {"BATON_TRANSFER__PROTOCOL": "udp"}, "transfer.protocol .*'tcp'.*not 'udp'"),
     ],
