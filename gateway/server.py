@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import socket
 import time
@@ -107,6 +108,8 @@ async def serve(
     async with serving_text(config, observed, app.state.access) as drain_text:
         drain_seconds = config.gateway.drain_seconds
         server = _HttpServer(settings, connections, streams.relay, drain_seconds, drain_text)
+        # After its drain uvicorn raises the signal again, and Kubernetes calls 143 an error.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
         on_ready()
         await server.serve([listener])
     reloading.cancel()

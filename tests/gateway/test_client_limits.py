@@ -129,5 +129,5 @@ def test_sigterm_lets_streams_finish_and_then_ends_them_with_their_error(own):
     assert json.loads(responses[-1])["type"] == "response.failed"
     assert json.loads(messages[-1])["error"]["type"] == "overloaded_error"
     assert whole.result().status_code == 503 and whole.result().headers["retry-after"]
-    own.child.process.wait(30)
+    assert own.child.process.wait(30) == 0
     assert "CancelledError" not in own.child.log.read_text()
