@@ -46,10 +46,10 @@ def idle_connections(port, count):
 @contextmanager
 def unfinished_uploads(port, count, num_bytes=HUGE_BYTES):
     with ExitStack() as stack:
-        opened = [stack.enter_context(socket.create_connection((HOST, port))) for _ in range(count)]
-        data = head_of(num_bytes + 1) + b" " * num_bytes
-        for connection in opened:
-            connection.sendall(data)
+        opened, data = [], head_of(num_bytes + 1) + b" " * num_bytes
+        for _ in range(count):  # each in its turn, or the last would be late with its headers
+            opened.append(stack.enter_context(socket.create_connection((HOST, port))))
+            opened[-1].sendall(data)
         yield opened
 
 
