@@ -41,7 +41,7 @@ export const clock = (at) => new Date(1000 * at).toLocaleTimeString("en-GB");
 
 export function seconds(value) {
   if (value === undefined) return "–";
-  return value < 0.9995 ? `${digits(1000 * value)} ms` : `${digits(value)} s`;
+  return value < 0.9995 ? `${digits(1000 * value)}\u00a0ms` : `${digits(value)}\u00a0s`;
 }
 
 export function bytes(value) {

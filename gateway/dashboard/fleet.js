@@ -29,11 +29,12 @@ export function pools({ pools: sizes, workers }) {
 }
 
 function pool(role, summary, members) {
+  const troubledFirst = members.toSorted((a, b) => (a.state === "ready") - (b.state === "ready"));
   return html("div", `panel pool-of ${role}`,
     html("div", "title",
       html("h2", "ink", role), html("span", "dim", summary),
       html("span", "legend", ...legend([["used", "in use"], ["parked", "parked"], ["host", "host tier"]]))),
-    html("div", "workers", ...(members.length ? members.map(card) : [html("span", "dim", "No workers.")])));
+    html("div", "workers", ...(members.length ? troubledFirst.map(card) : [html("span", "dim", "No workers.")])));
 }
 
 function card(worker) {

@@ -19,11 +19,11 @@ function draw() {
   const { axis, rows } = timeline(latest.requests, latest.taken_at, byId("filter").value.trim());
   byId("model").textContent = latest.model;
   fill("tiles", tiles(latest));
-  const lists = () => [...document.querySelectorAll(".workers")];
+  const lists = () => [...document.querySelectorAll(".workers, #parts > div")];
   const offsets = lists().map((list) => list.scrollTop);
   fill("pools", pools(latest));
-  lists().forEach((list, index) => (list.scrollTop = offsets[index] ?? 0));
   fill("parts", parts(latest));
+  lists().forEach((list, index) => (list.scrollTop = offsets[index] ?? 0));
   fill("charts", charts(latest.intervals));
   fill("axis", axis);
   fill("requests", rows);

@@ -4,8 +4,8 @@ const NUM_ROWS = 12;
 const GOOD_OUTCOMES = ["", "stop", "length", "repetition"];
 const USUAL_MISSES = ["", "new_tokens"];
 
-/** Without the random ends of workers' ids. */
-const shorten = (text) => text.replace(/-[0-9a-f]{8}\b/g, "");
+/** Workers' ids without their random ends, or the Helm release's name that they all start with. */
+const shorten = (text) => text.replace(/-[0-9a-f]{8}\b|\b[a-z0-9-]+-(?=(prefill|decode)-)/g, "");
 
 export const STAGES = [
   ["queue", "queued"], ["prefill", "remote prefill"], ["handoff", "on the decode worker"],
@@ -75,11 +75,11 @@ function row(request, bar) {
     labelled("answer", html("td", "number", count(request.output_tokens))),
     labelled("first token", html("td", "number", seconds(request.first_token_seconds))),
     html("td", "timeline", bar),
-    html("td", "path clipped code", ...(last ? path(last) : ["–"])),
+    html("td", "path code", ...(last ? path(last) : ["–"])),
     html("td", "reason", clipped("div", isGood ? "dim" : "ink bad", reason, reasons.join("\n"))));
 }
 
 function path({ prefill_worker: prefill, decode_worker: decode }) {
   const name = (colour, id) => clipped("span", `ink ${colour}`, shorten(id), id);
-  return prefill === decode ? [name("decode", decode)] : [name("prefill", prefill), " → ", name("decode", decode)];
+  return prefill === decode ? [name("decode", decode)] : [name("prefill", prefill), "\u00a0→ ", name("decode", decode)];
 }

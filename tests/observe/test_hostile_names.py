@@ -142,6 +142,23 @@ def test_only_the_pages_own_files_are_served(rig):
         assert rig.http.get(f"/dashboard/{name}").status_code == 404
 
 
+def test_a_large_fleets_page_puts_trouble_first_and_shows_both_ends_of_a_handoff(rig):
+    activity = rig.http.get("/v1/activity").json()
+    ids = [f"k3-baton-decode-{index}-1-r15-0a1b2c3d" for index in range(200)]
+    activity["workers"] = [activity["workers"][0] | {"id": each, "state": "ready"} for each in ids]
+    activity["workers"][-1]["state"] = "unhealthy"
+    pair = {"prefill_worker": "k3-baton-prefill-0-1-0a1b2c3d", "decode_worker": ids[150]}
+    placed = next(each for each in activity["requests"] if each["placements"])
+    activity["requests"] = [placed | {"placements": [placed["placements"][0] | pair]}]
+    with browser_page() as page:
+        page.route("**/v1/activity", lambda route: route.fulfill(json=activity))
+        open_dashboard(page, rig.url)
+        assert page.text_content(".worker .name") == ids[-1]
+        names = page.locator("td.path span")
+        assert names.all_text_contents() == ["prefill-0-1", "decode-150-1-r15"]
+        assert names.evaluate_all("all => all.every(one => one.scrollWidth <= one.clientWidth)")
+
+
 def test_the_page_shows_markup_as_text_and_says_when_it_goes_stale(rig):
     with browser_page() as page:
         page.goto(f"{rig.url}/dashboard")
