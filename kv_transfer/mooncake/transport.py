@@ -2,8 +2,10 @@
 
 import os
 import socket
+import threading
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 
 from cluster_api.channels import join_address
@@ -18,6 +20,9 @@ _MAX_PIECES = 1024
 _MAX_NAP_SECONDS = 0.02
 # Mooncake's handshake thread waits this long in each `accept`.
 _ACCEPT_SECONDS = 1.0
+# Each same-host engine maps a peer's memory for itself, inside a read, and unmaps it when it
+# closes. Engines of one process that did so side by side have crashed the driver's batched copy.
+_MAPPINGS_LOCK = threading.Lock()
 
 
 class TransferError(Exception):
@@ -55,6 +60,7 @@ class MooncakeTransport:
         self._naps = ReadWaitEstimator() if may_sleep and config.protocol == "tcp" else None
         self._maps_peers = config.protocol == "nvlink_intra"
         self._mapped: set[str] = set()
+        self._turn = _MAPPINGS_LOCK if self._maps_peers else nullcontext()
         self._is_rdma = config.protocol == "rdma"
         devices = require_rdma(config.devices) if self._is_rdma else config.devices
         if config.protocol == "tcp":
@@ -78,7 +84,8 @@ class MooncakeTransport:
         """
         hasten_listener(self._engine.get_rpc_port())
         time.sleep(_ACCEPT_SECONDS + 0.05)
-        del self._engine
+        with self._turn:
+            del self._engine
 
     def holds_dead_memory(self) -> bool:
         """Whether it keeps a dead peer's cache allocated, which only closing it frees.
@@ -97,15 +104,19 @@ class MooncakeTransport:
 
     def read(self, endpoint: str, target: int, pieces: Sequence[tuple[int, int]]) -> None:
         """Fill registered memory from `target` on. After an error, bytes may still arrive."""
-        if self._maps_peers:
+        if self._maps_peers and endpoint not in self._mapped:
+            # Only a first read needs the peer to answer. A frozen one must not hold the lock.
+            if self._engine.send_probe(endpoint) != 0:
+                raise TransferError(f"{endpoint} does not answer")
             self._mapped.add(endpoint)
         sources, lengths = [piece[0] for piece in pieces], [piece[1] for piece in pieces]
         targets = list(accumulate(lengths[:-1], initial=target))
         for start in range(0, len(pieces), _MAX_PIECES):
             part = slice(start, start + _MAX_PIECES)
             batch = targets[part], sources[part], lengths[part]
-            if self._read_batch(endpoint, *batch) != 0:
-                raise TransferError(f"reading from {endpoint} failed")
+            with self._turn:
+                if self._read_batch(endpoint, *batch) != 0:
+                    raise TransferError(f"reading from {endpoint} failed")
 
     def _read_batch(
         self, endpoint: str, targets: list[int], sources: list[int], lengths: list[int]
