@@ -28,8 +28,11 @@ class PromptOrder:
         self._arrivals: dict[str, int] = {}
         """For each prompt, `_num_served_tokens` when it came."""
 
-    def fill(self, inputs: StepInputs, max_tokens: int) -> Grants:
-        """Last tokens cost what a stream's do, so they may go beyond `max_tokens`."""
+    def fill(self, inputs: StepInputs, max_tokens: int, may_cut: bool = True) -> Grants:
+        """Last tokens cost what a stream's do, so they may go beyond `max_tokens`.
+
+        Without `may_cut`, only prompts whose whole remainder fits are given tokens.
+        """
         served = self._num_served_tokens
         self._arrivals = {one.id: self._arrivals.get(one.id, served) for one in inputs.prompts}
         admitted = list(_admit(sorted(inputs.prompts, key=self._rank), inputs))
@@ -37,7 +40,7 @@ class PromptOrder:
         ready = [one for one in admitted if not one.is_pulling]
         last = [one.id for one in ready if one.num_remaining_tokens == 1][: inputs.max_tokens]
         grants |= dict.fromkeys(last, 1)
-        grants |= _share(
+        grants |= (_share if may_cut else _take_whole)(
             [one for one in ready if one.num_remaining_tokens > 1],
             min(max_tokens, inputs.max_tokens - len(last)),
         )
@@ -74,4 +77,13 @@ def _share(ordered: Sequence[PendingPrompt], max_tokens: int) -> Grants:
         if room > 0 and prompt.id not in grants:
             grants[prompt.id] = min(prompt.max_chunk_tokens, room)
             room -= grants[prompt.id]
+    return grants
+
+
+def _take_whole(ordered: Sequence[PendingPrompt], max_tokens: int) -> Grants:
+    grants: Grants = {}
+    for prompt in ordered:
+        if prompt.num_remaining_tokens <= max_tokens and prompt.priority <= ordered[0].priority:
+            grants[prompt.id] = prompt.max_chunk_tokens
+            max_tokens -= prompt.max_chunk_tokens
     return grants

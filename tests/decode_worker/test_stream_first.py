@@ -2,7 +2,7 @@ import pytest
 
 from cluster_api.config.worker import DecodeConfig
 from cluster_api.proto.worker_pb2 import Step
-from decode_worker.policy import MAX_CREDIT_SECONDS, StreamFirstPolicy
+from decode_worker.policy import MAX_CREDIT_SECONDS, OVERDRAFT_SECONDS, StreamFirstPolicy
 from engine_host.step_policy import PendingPrompt, StepInputs
 
 LONG = PendingPrompt("long", 100_000, 100_000)
@@ -28,6 +28,26 @@ def test_prompts_take_their_share_of_the_streams_time_and_no_more(share):
         seconds[has_prompt] += step.seconds
         assert seconds[True] <= seconds[False] * share / (1 - share) + MAX_CREDIT_SECONDS + 0.401
     assert seconds[True] / sum(seconds.values()) == pytest.approx(share, abs=0.02)
+
+
+def test_a_small_turn_does_not_wait_out_a_large_chunks_debt():
+    policy = StreamFirstPolicy(DecodeConfig())
+    policy.observe(Step(num_decodes=8, num_chunks=1, seconds=1.4))
+    assert plan(policy, LONG) == {}
+    assert plan(policy, LONG, PendingPrompt("turn", 650, 650)) == {"turn": 650}
+
+
+def test_endless_small_turns_neither_pass_the_share_nor_starve_a_long_prompt():
+    policy, seconds = StreamFirstPolicy(DecodeConfig()), {True: 0, False: 0}
+    num_chunks = 0
+    for turn in range(5000):
+        grants = plan(policy, LONG, PendingPrompt(f"turn{turn}", 13, 13))
+        num_chunks += "long" in grants
+        taken = 0.4 if "long" in grants else 0.05 if grants else 0.01
+        policy.observe(Step(num_decodes=8, num_chunks=len(grants), seconds=taken))
+        seconds[bool(grants)] += taken
+        assert seconds[True] <= seconds[False] + MAX_CREDIT_SECONDS + OVERDRAFT_SECONDS + 0.451
+    assert num_chunks * 0.4 > seconds[True] / 2
 
 
 def test_a_last_token_never_waits_for_credit():
