@@ -28,6 +28,7 @@ from gateway.exchange import Exchange
 from gateway.frontend import ApiCall, ApiPath, Frontend
 from gateway.open_requests import OpenRequest, OpenRequests
 from gateway.relay import Relay
+from gateway.sessions import read_session_id
 
 _ROUTES = {"auto": pb.ROUTE_AUTO, "disaggregated": pb.ROUTE_DISAGGREGATED, "local": pb.ROUTE_LOCAL}
 _THREADED_BODY_BYTES = 32 << 10
@@ -122,6 +123,7 @@ class _Endpoint:
                 body = parse_body(data, self._config.limits)
             finally:
                 data.clear()
+            context.session_id = read_session_id(request.headers, body)
             return self._frontend.read_call(self._path, body, context, request_id)
 
         if len(data) <= _THREADED_BODY_BYTES:

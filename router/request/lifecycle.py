@@ -157,7 +157,7 @@ class RequestLifecycle:
             prefill_worker=plan.prefill or plan.decode,
             decode_worker=plan.decode,
             reason=plan.reason,
-            weights=self._ticket.weights,
+            weights=self._ticket.weights or "",
             num_predicted_cached_tokens=plan.num_cached_tokens,
         )
         self._emit(pb.Output(request_id=self._request.request_id, placement=placement))

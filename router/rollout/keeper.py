@@ -55,7 +55,10 @@ class RolloutKeeper:
         )
 
     def _rollback_shares(self, now: dict[str, float], moves_sessions: bool) -> Shares:
-        if not (percents := self.record.previous.percents):
+        percents = dict(self.record.previous.percents)
+        if self.record.shares.by_workers and len(now) > 1 and now.keys().isdisjoint(percents):
+            percents = {next(iter(now)): 100.0}  # one upgrade has followed another
+        if not percents:
             raise ValueError("no rollout has begun, so there is nothing to go back to")
         if now.keys().isdisjoint(percents):
             raise ValueError(f"no ready decode worker has the weights {min(percents)} any more")

@@ -1,6 +1,5 @@
 """From a rollout record and the versions that serve, to each one's share. Pure functions."""
 
-import math
 from collections.abc import Mapping
 
 from blake3 import blake3
@@ -12,7 +11,8 @@ _ROUNDING = 1e-6
 
 def effective_percents(record: RolloutRecord, num_workers: Mapping[str, int]) -> dict[str, float]:
     """For each of `num_workers`, the oldest first. If none has a share, the oldest has all."""
-    versions = sorted(num_workers, key=lambda v: (record.first_seen_at.get(v, math.inf), v))
+    # A version has no time if only workers from before such records run it.
+    versions = sorted(num_workers, key=lambda v: (record.first_seen_at.get(v, 0.0), v))
     given = num_workers if record.shares.by_workers else record.shares.percents
     if total := sum(given.get(version, 0) for version in versions):
         return {version: 100 * given.get(version, 0) / total for version in versions}
