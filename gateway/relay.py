@@ -5,32 +5,35 @@ import logging
 import random
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import cycle
+from typing import TYPE_CHECKING
 
 import grpc
 
 from cluster_api.channels import join_address, open_channel
 from cluster_api.config import Config
-from cluster_api.errors import error_output
-from cluster_api.outbox import Outbox
+from cluster_api.errors import UserError, error_output
 from cluster_api.proto import router_pb2
 from cluster_api.proto.generation_pb2 import Error, GenerateRequest, Output
 from cluster_api.proto.router_pb2_grpc import RouterStub
 from cluster_api.tokens import Token, read_tokens
 from gateway.greeter import RouterGreeter
+from gateway.router_link import RouterLink
+
+if TYPE_CHECKING:
+    from cluster_api.proto.router_pb2_grpc import RouterAsyncStub
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-# A frozen router accepts a connection and then says nothing.
-_GREETING_SECONDS = 3.0
+# How often, on average, a gateway looks for a router that has fewer gateways than its own.
+_BALANCE_SECONDS = 2.0
+_CLOSE_SECONDS = 5.0  # for other calls on a link's channel
 # Without a token in between. The request may be what kills them.
 _MAX_LOST_ROUTERS = 3
-
-# A request, the id of one to cancel, or the model's identity.
-_Item = GenerateRequest | str | dict[str, str]
 
 
 @dataclass
@@ -38,6 +41,7 @@ class _RelayedRequest:
     request: GenerateRequest
     """Its `output_token_ids` are those delivered so far."""
     deadline: float | None
+    link: RouterLink | None
     waiting_since: float = field(default_factory=time.monotonic)
     num_lost_routers: int = 0
 
@@ -45,8 +49,9 @@ class _RelayedRequest:
 class Relay:
     """Owns the channels to the routers, and each open request with the tokens it has so far.
 
-    Only the event loop calls it. One router is in use at a time, and every open request has been
-    sent to it or waits for the next. Each token is delivered once, whichever router made it.
+    Only the event loop calls it. New requests go to one router at a time, and stay there when the
+    gateway moves on to a quieter one. Every open request is on one link, or waits for the next.
+    Each token is delivered once, whichever router made it.
     """
 
     def __init__(self, config: Config, deliver: Callable[[Sequence[Output | Token]], None]) -> None:
@@ -58,38 +63,43 @@ class Relay:
         self.stub = self._stubs[0]
         """Of the router in use."""
         self._deliver, self._failover_seconds = deliver, config.health.failover_seconds
-        self._outbox: Outbox[_Item] | None = None
+        self._config = config
+        self._link: RouterLink | None = None
+        self._is_unlinked = asyncio.Event()
+        self._is_unlinked.set()
         self._model_identity: dict[str, str] = {}
         self._open: dict[str, _RelayedRequest] = {}
         self._lost_at = time.monotonic()
         self._why_ended = ""
-        self._task = asyncio.create_task(self._keep())
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._run(self._keep_linked())
+        self._run(self._keep_balanced(addresses))
 
     def announce(self, model_identity: dict[str, str]) -> None:
         """Call once, before any request. Routers then keep other models' workers away from it."""
         self._model_identity = model_identity
-        if self._outbox is not None:
-            self._outbox.put(model_identity)
+        if self._link:
+            self._link.announce(model_identity)
 
     def submit(self, request: GenerateRequest) -> None:
         if self._why_ended:
             self._deliver([error_output(request.request_id, Error.UNAVAILABLE, self._why_ended)])
             return
         now = time.monotonic()
-        if self._outbox is None and now - self._lost_at > self._failover_seconds:
+        if self._link is None and now - self._lost_at > self._failover_seconds:
             self._deliver([_unavailable(request.request_id)])
             return
         if not request.sampling.HasField("seed"):
             # A seed that a router chose would die with it.
             request.sampling.seed = secrets.randbits(62)
         deadline = now + request.timeout_seconds if request.timeout_seconds else None
-        self._open[request.request_id] = _RelayedRequest(request, deadline)
-        if self._outbox is not None:
-            self._outbox.put(request)
+        self._open[request.request_id] = _RelayedRequest(request, deadline, self._link)
+        if self._link:
+            self._link.submit(request)
 
     def cancel(self, request_id: str) -> None:
-        if self._open.pop(request_id, None) and self._outbox is not None:
-            self._outbox.put(request_id)
+        if (entry := self._open.pop(request_id, None)) and entry.link:
+            entry.link.cancel(request_id)
 
     def end_requests(self, why: str) -> None:
         """Every open request, and every later one, ends with this error."""
@@ -103,47 +113,97 @@ class Relay:
         return await self.stub.GetCluster(router_pb2.GetClusterRequest(), timeout=2)
 
     def close(self) -> None:
-        self._task.cancel()
+        for task in self._tasks:
+            task.cancel()
         self.greeter.close()
 
-    async def _keep(self) -> None:
+    def _run(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _keep_linked(self) -> None:
         for stub in cycle(self._stubs):
-            self.stub = stub
-            try:
-                await self._converse()
-            except (grpc.aio.AioRpcError, TimeoutError) as error:
-                logger.debug("the stream to the router ended: %r", error)
-            except Exception:
-                logger.exception("the stream to the router failed")
-            if self._outbox is not None:
-                self._outbox, self._lost_at = None, time.monotonic()
-                logger.warning("the router was lost with %d requests open", len(self._open))
-                for entry in self._open.values():
-                    entry.waiting_since = self._lost_at
-                    entry.num_lost_routers += 1
+            if self._link is None:
+                self.stub = stub
+                await self._use(stub)
+            await self._is_unlinked.wait()
             self._give_up()
             await asyncio.sleep(_TICK_SECONDS)
 
-    async def _converse(self) -> None:
-        outbox = Outbox[_Item]()
-        call = self.stub.Relay(_pack(batch) async for batch in outbox.batches(_size_of))
+    async def _keep_balanced(self, addresses: Sequence[str]) -> None:
+        """At random times, or gateways would all move at once."""
+        for address in cycle(random.sample(addresses, len(addresses))):
+            await asyncio.sleep(random.uniform(0, 2 * _BALANCE_SECONDS))
+            with suppress(grpc.aio.AioRpcError, UserError):
+                await self._move_if_quieter(address)
+
+    async def _move_if_quieter(self, address: str) -> None:
+        if self._link is None or (ours := await _probe(self.stub)).num_gateways < 2:
+            return
+        # A new connection: behind a load balancer, it may lead to another router.
+        channel = open_channel(self._config, address)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(channel.close)
+            theirs = await _probe(stub := RouterStub(channel))
+            is_quieter = theirs.num_gateways + 1 < ours.num_gateways
+            sees_as_much = theirs.num_workers >= ours.num_workers
+            if is_quieter and sees_as_much and await self._use(stub, channel):
+                stack.pop_all()
+                logger.info("moved to a router that has fewer gateways, at %s", address)
+
+    async def _use(self, stub: "RouterAsyncStub", own: grpc.aio.Channel | None = None) -> bool:
+        """If it answers, new requests go there from now on. `own` is closed with that link."""
+        link, is_greeted = RouterLink(stub), False
         try:
-            batches = aiter(call)
-            if await asyncio.wait_for(anext(batches, None), _GREETING_SECONDS) is None:
-                return
-            self._outbox = outbox
+            with _surviving_the_link():
+                is_greeted = await link.is_greeted()
+        finally:
+            if not is_greeted:
+                link.close()
+        if is_greeted:
+            if self._link:
+                self._link.leave()
+            self._link, self.stub = link, stub
+            self._is_unlinked.clear()
             if self._model_identity:
-                outbox.put(self._model_identity)
-            for entry in self._open.values():
+                link.announce(self._model_identity)
+            self._send_waiting(link)
+            self._run(self._read(link, own))
+        return is_greeted
+
+    def _send_waiting(self, link: RouterLink) -> None:
+        for entry in self._open.values():
+            if entry.link is None:
                 if entry.deadline is not None:
                     entry.request.timeout_seconds = max(entry.deadline - time.monotonic(), 1e-3)
-                outbox.put(entry.request)
-            async for batch in batches:
-                tokens = filter(self._note_token, read_tokens(batch.tokens))
-                self._deliver([*tokens, *filter(self._note, batch.outputs)])
+                entry.link = link
+                link.submit(entry.request)
+
+    async def _read(self, link: RouterLink, own: grpc.aio.Channel | None) -> None:
+        try:
+            with _surviving_the_link():
+                async for batch in link.batches:
+                    tokens = filter(self._note_token, read_tokens(batch.tokens))
+                    self._deliver([*tokens, *filter(self._note, batch.outputs)])
+            if link is self._link or link.request_ids:
+                self._on_lost(link)
         finally:
-            call.cancel()
-            outbox.close()
+            link.close()
+            if own:
+                await own.close(_CLOSE_SECONDS)
+
+    def _on_lost(self, link: RouterLink) -> None:
+        now = time.monotonic()
+        logger.warning("the router was lost with %d requests open", len(link.request_ids))
+        for entry in map(self._open.__getitem__, link.request_ids):
+            entry.link, entry.waiting_since = None, now
+            entry.num_lost_routers += 1
+        if link is self._link:
+            self._link, self._lost_at, self.stub = None, now, self._stubs[0]
+            self._is_unlinked.set()
+        self._give_up()
+        if self._link:
+            self._send_waiting(self._link)
 
     def _note_token(self, token: Token) -> bool:
         """Whether anyone still wants it."""
@@ -164,11 +224,15 @@ class Relay:
             entry.num_lost_routers = 0
         if output.finish:
             del self._open[output.request_id]
+            if entry.link:
+                entry.link.forget(output.request_id)
         return True
 
     def _give_up(self) -> None:
         now, ended = time.monotonic(), []
         for request_id, entry in self._open.items():
+            if entry.link:
+                continue
             if entry.deadline is not None and now >= entry.deadline:
                 ended.append(error_output(request_id, Error.DEADLINE, "the deadline has passed"))
             elif entry.num_lost_routers >= _MAX_LOST_ROUTERS:
@@ -186,13 +250,15 @@ def _unavailable(request_id: str) -> Output:
     return error_output(request_id, Error.UNAVAILABLE, "no router answers")
 
 
-def _size_of(item: _Item) -> int:
-    return item.ByteSize() if isinstance(item, GenerateRequest) else len(item)
+async def _probe(stub: "RouterAsyncStub") -> router_pb2.Cluster:
+    return await stub.GetCluster(router_pb2.GetClusterRequest(is_probe=True), timeout=2)
 
 
-def _pack(items: list[_Item]) -> router_pb2.RelayRequests:
-    return router_pb2.RelayRequests(
-        requests=[item for item in items if isinstance(item, GenerateRequest)],
-        cancels=[item for item in items if isinstance(item, str)],
-        model_identity=next((item for item in items if isinstance(item, dict)), None),
-    )
+@contextmanager
+def _surviving_the_link() -> Iterator[None]:
+    try:
+        yield
+    except (grpc.aio.AioRpcError, TimeoutError) as error:
+        logger.debug("the stream to the router ended: %r", error)
+    except Exception:
+        logger.exception("the stream to the router failed")

@@ -27,7 +27,7 @@ from router.rollout.keeper import RolloutKeeper
 from router.scheduling.dispatcher import Dispatcher
 from router.workers.connections import WorkerConnections
 from router.workers.fleet import Fleet
-from router.workers.listing import list_one_decoder, list_workers
+from router.workers.listing import answer_probe, list_workers
 from router.workers.model_gate import GatewayModel, ModelGate
 
 _STATUS_CODES = {
@@ -66,6 +66,8 @@ class RouterService(AdminCalls):
         self._config, self._dispatcher, self._monitor = config, dispatcher, monitor
         self._public: Lifecycles = {}
         self._gate = ModelGate(fleet)
+        self._gateways: set[object] = set()
+        """The `Relay` streams that bring new requests."""
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[pb.Output]:
         if refused := _GATEWAY_FIELDS & {field.name for field, _ in request.ListFields()}:
@@ -98,7 +100,7 @@ class RouterService(AdminCalls):
         self, request: router_pb2.GetClusterRequest, context: Any
     ) -> router_pb2.Cluster:
         if request.is_probe:
-            return list_one_decoder(self._fleet)
+            return answer_probe(self._fleet, len(self._gateways))
         addresses, costs_of = self._connections.addresses, self._dispatcher.cluster.costs
         cluster = await list_workers(self._fleet, addresses, costs_of)
         urls = [worker.hello.metrics_url for worker in self._fleet.connected()]
@@ -119,12 +121,16 @@ class RouterService(AdminCalls):
         outbox = Outbox[pb.Output | Token]()
         lifecycles: Lifecycles = {}
         connection = ExitStack()
+        self._gateways.add(connection)
+        connection.callback(self._gateways.discard, connection)
 
         async def read() -> None:
             model = None
             async for batch in request_iterator:
                 if batch.model_identity:
                     model = connection.enter_context(self._gate.connect(batch.model_identity))
+                if batch.is_leaving:
+                    self._gateways.discard(connection)
                 for request in batch.requests:
                     self._begin(request, lifecycles, outbox.put, model)
                 for request_id in batch.cancels:

@@ -217,7 +217,7 @@ class GetClusterRequest(_message.Message):
 
     IS_PROBE_FIELD_NUMBER: _builtins.int
     is_probe: _builtins.bool
-    """For a readiness probe: list one ready decode worker, if there is one, and nothing else."""
+    """For a readiness probe: list one ready decode worker, if there is one, and no other."""
     def __init__(
         self,
         *,
@@ -238,6 +238,11 @@ class Cluster(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     METRICS_URLS_FIELD_NUMBER: _builtins.int
     COMPONENTS_FIELD_NUMBER: _builtins.int
+    NUM_GATEWAYS_FIELD_NUMBER: _builtins.int
+    NUM_WORKERS_FIELD_NUMBER: _builtins.int
+    num_gateways: _builtins.int
+    """For a probe: the gateways that send their new requests here, and the workers in rotation."""
+    num_workers: _builtins.int
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     @_builtins.property
@@ -254,10 +259,12 @@ class Cluster(_message.Message):
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         metrics_urls: _abc.Iterable[_builtins.str] | None = ...,
         components: _abc.Iterable[_roster_pb2.ComponentStatus] | None = ...,
+        num_gateways: _builtins.int = ...,
+        num_workers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "metrics_urls", b"metrics_urls", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "metrics_urls", b"metrics_urls", "num_gateways", b"num_gateways", "num_workers", b"num_workers", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -407,6 +414,9 @@ class RelayRequests(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
     MODEL_IDENTITY_FIELD_NUMBER: _builtins.int
+    IS_LEAVING_FIELD_NUMBER: _builtins.int
+    is_leaving: _builtins.bool
+    """The gateway sends its new requests to another router from now on."""
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.GenerateRequest]: ...
     @_builtins.property
@@ -421,10 +431,11 @@ class RelayRequests(_message.Message):
         requests: _abc.Iterable[_generation_pb2.GenerateRequest] | None = ...,
         cancels: _abc.Iterable[_builtins.str] | None = ...,
         model_identity: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        is_leaving: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "model_identity", b"model_identity", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "is_leaving", b"is_leaving", "model_identity", b"model_identity", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

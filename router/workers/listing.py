@@ -27,8 +27,9 @@ async def list_workers(
     return cluster
 
 
-def list_one_decoder(fleet: Fleet) -> Cluster:
-    """All that a readiness probe needs."""
+def answer_probe(fleet: Fleet, num_gateways: int) -> Cluster:
+    """All that a gateway needs to say whether it is ready, and to choose its router."""
     ready = (w for w in fleet.workers.values() if fleet.state_of(w) == "ready")
     decoder = next((worker for worker in ready if worker.hello.role == "decode"), None)
-    return Cluster(workers=[fleet.status_of(decoder)] if decoder else [])
+    listed = [fleet.status_of(decoder)] if decoder else []
+    return Cluster(workers=listed, num_gateways=num_gateways, num_workers=len(fleet.workers))
