@@ -126,6 +126,8 @@ class EngineHost:
                 session.lease_ids.add(lease_id)
                 if not self._snapshots.offer_parked(lease_id, command.export.key):
                     self._snapshots.refuse_offer(lease_id, "the snapshot was evicted")
+            case "reload":
+                self._snapshots.reload_ahead(command.reload)
             case "release":
                 session.lease_ids.discard(command.release)
                 self._snapshots.end_lease(command.release)

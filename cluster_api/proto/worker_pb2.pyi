@@ -64,6 +64,7 @@ class Command(_message.Message):
     RENEW_FIELD_NUMBER: _builtins.int
     ROLL_CALL_FIELD_NUMBER: _builtins.int
     ROLLOUT_FIELD_NUMBER: _builtins.int
+    RELOAD_FIELD_NUMBER: _builtins.int
     abort: _builtins.str
     """An attempt's id. Nothing more is reported for it."""
     suspend: _builtins.str
@@ -86,6 +87,8 @@ class Command(_message.Message):
     """A worker's id. Drop what it wrote to the pool; that worker also drops what it has parked."""
     renew: _builtins.str
     """A lease's id. Its time starts again."""
+    reload: _builtins.bytes
+    """A snapshot's key. Its request still queues: start to bring it back from the host tier."""
     @_builtins.property
     def submit(self) -> Global___Submit: ...
     @_builtins.property
@@ -124,12 +127,13 @@ class Command(_message.Message):
         renew: _builtins.str = ...,
         roll_call: _roster_pb2.RollCall | None = ...,
         rollout: _rollout_pb2.RolloutRecord | None = ...,
+        reload: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "rollout", b"rollout", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "reload", b"reload", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "rollout", b"rollout", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "rollout", b"rollout", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "reload", b"reload", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "rollout", b"rollout", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust", "keep", "renew", "roll_call", "rollout"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust", "keep", "renew", "roll_call", "rollout", "reload"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -283,6 +283,11 @@ class SnapshotManager:
         self.offers.offer(lease_id, key, snapshot.num_tokens, rows, snapshot.blocks, now)
         return True
 
+    def reload_ahead(self, key: bytes) -> None:
+        """For a request that still queues at the router. Without room, it does nothing."""
+        if (saved := self.host.cache.get(key)) and not self.cache.get(key):
+            self.host.reload(saved, self.num_spare_blocks)
+
     def offer_rows(self, request_id: str, rows: range, num_tokens: int) -> None:
         """Offer a part of a running request's first `num_tokens`. The last part has the state."""
         state, blocks = self.states[request_id], self._tables.of_request(request_id, rows.stop)

@@ -182,6 +182,14 @@ class ClusterState:
                 checkpoints.append(branch)
         entry.ticket.weights = workers[plan.decode].weights
 
+    def reload_ahead(self, entry: QueueEntry, placement: PlacementRequest, plan: Plan) -> None:
+        """For a request that is near the queue's head. Each worker is asked once."""
+        for worker_id in (plan.source and plan.source.holder, plan.prefill, plan.decode):
+            if worker_id and worker_id in placement.on_host and worker_id not in entry.reloading:
+                entry.reloading += (worker_id,)
+                command = Command(reload=placement.resumable[worker_id].key)
+                self._fleet.workers[worker_id].send(command)
+
     def _keep_one_version(
         self, entry: QueueEntry, views: list[WorkerView], resumable: Mapping[str, Resumable]
     ) -> list[WorkerView]:

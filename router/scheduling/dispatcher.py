@@ -1,7 +1,8 @@
 """From a request to its plan: the index, admission and placement, behind one object.
 
     submit --> held --> gathering --> queued <--> following --> placed --> prefilled --> finish
-                 '----------------------'--> refused
+               | ^----------------------'|
+               '-------------------------'--> refused
 
 A request skips each wait that it has no reason for. Most go straight from `submit` to placed.
 """
@@ -109,16 +110,13 @@ class Dispatcher:
         entry = QueueEntry(ticket, keys, now, max(1, expected))
         self._entries[ticket] = entry
         if ticket.session is None:
-            self._gate.on_arrival(ticket, keys, now)
+            self._gate.on_arrival(entry, now)
         placement, plan = self.cluster.plan(entry, len(self._queue), is_new=True)
         if plan is None:
             self._refuse(entry, admission.unplaceable(placement.num_tokens, self.loads()))
         elif ticket.is_admitted:
-            self._gate.on_admit(entry, plan)
             self._start(entry, placement, plan)
-        elif self._gate.hold(entry, placement, plan, now):
-            self._limit_hold(entry, plan)
-        else:
+        elif not self._hold(entry, placement, plan):
             self._admit(entry, placement, plan)
         self._schedule()
 
@@ -180,25 +178,29 @@ class Dispatcher:
         view = self.cluster.trackers[worker].view
         return view.backlog_seconds <= window_seconds(view, self._config)
 
-    def _limit_hold(self, entry: QueueEntry, plan: Plan) -> None:
+    def _hold(self, entry: QueueEntry, placement: PlacementRequest, plan: Plan) -> bool:
         config, gate = self._config, self._gate
+        if not gate.hold(entry, placement, plan, self._clock()):
+            return False
+        self._stop_waiting(entry)
         limit = self._wait_limit.seconds(plan, is_outnumbered=False)
-        entry.deadline = entry.waiting_since + min(limit, config.session_wait_seconds)
+        entry.deadline = entry.waiting_since + limit
         if (
             len(gate) > config.max_queued_requests
             or gate.num_held_tokens > config.max_queued_tokens
         ):
             self._refuse(entry, admission.overloaded(_TIERS_FULL, limit))
         self._requeue(())
+        return True
 
     def _end_holds(self, now: float) -> None:
-        """One that has waited `session_wait_seconds` goes in, and may take another's place."""
-        for entry, has_room in self._gate.take_due(now):
+        for entry, may_enter in self._gate.take_due(now):
             placement, plan = self.cluster.plan(entry, len(self._queue), is_new=False)
             waited = now - entry.waiting_since
             if plan is None:
                 self._refuse(entry, admission.unplaceable(placement.num_tokens, self.loads()))
-            elif has_room or waited >= self._config.session_wait_seconds:
+            elif may_enter:
+                self._gate.enter(entry, plan)
                 if self._config.first_token_seconds is None:
                     entry.waiting_since = now  # or it would go before every running session
                 self._admit(entry, placement, plan)
@@ -207,7 +209,6 @@ class Dispatcher:
 
     def _admit(self, entry: QueueEntry, placement: PlacementRequest, plan: Plan) -> None:
         config = self._config
-        self._gate.on_admit(entry, plan)
         gather = min(_MAX_GATHER_SECONDS, config.gather_share * plan.compute_seconds)
         is_cold = entry.seen.num_tokens == plan.num_cached_tokens == 0 and not entry.is_scored
         gathers = is_cold and gather >= _MIN_GATHER_SECONDS and plan.can_start and not self._queue
@@ -245,12 +246,12 @@ class Dispatcher:
             self._schedule()
 
     def _try_start(self, entry: QueueEntry, placement: PlacementRequest, plan: Plan | None) -> bool:
-        """Start it, refuse it, or have it follow another. False if it must stay in the queue."""
+        """Start, refuse or hold it, or have it follow another. False if it stays in the queue."""
         if plan is None:
             self._refuse(entry, admission.unplaceable(placement.num_tokens, self.loads()))
             return True
         entry.compute_seconds = plan.compute_seconds
-        if self._follow(entry, plan):
+        if self._hold(entry, placement, plan) or self._follow(entry, plan):
             return True
         limit = self._wait_limit.seconds(plan, entry.is_outnumbered)
         entry.deadline = entry.waiting_since + limit
@@ -260,6 +261,8 @@ class Dispatcher:
             self._refuse(entry, admission.overloaded(why, wait))
         elif plan.can_start:
             self._start(entry, placement, plan)
+        else:
+            self.cluster.reload_ahead(entry, placement, plan)
         return plan.can_start
 
     def _follow(self, entry: QueueEntry, plan: Plan) -> bool:

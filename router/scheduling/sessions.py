@@ -27,6 +27,8 @@ class TrackedSession:
     """The worker of its last turn."""
     num_history_tokens: int = 0
     num_turns: int = 0
+    began_at: float = 0.0
+    """Of its last turn, when that joined the queue."""
     ended_at: float | None = None
     """Its last answer's end. None while a turn runs, or if the last was cut short."""
 

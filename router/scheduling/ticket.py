@@ -68,10 +68,12 @@ class QueueEntry:
     """Predicted."""
     is_timed: bool = False
     """Its first token is still to come, and will be held against that prediction."""
+    reloading: tuple[str, ...] = ()
+    """The workers that were told to bring its snapshot back from their host tiers."""
     is_in_play: bool = False
     """It counts as a running turn of its session."""
     is_expected_warm: bool = False
-    """Its session is in play, and the index has its snapshot."""
+    """Its session was in play, so its snapshot should still be there."""
 
     @property
     def tenant(self) -> str:

@@ -1,8 +1,8 @@
 """Admission by working set: when the tiers overflow, sessions that have no snapshot wait.
 
 The limit is learnt, because sizes do not give it: sessions share rows, the tiers hold copies of
-each other's, the pool evicts unseen, and other routers have sessions too. There is no limit until
-a session in play comes back to find its snapshot evicted.
+each other's, and other routers have sessions too. There is no limit until sessions in play
+come back to find their snapshots evicted.
 """
 
 import math
@@ -15,9 +15,12 @@ from prometheus_client import Gauge
 from cluster_api.config.admission import AdmissionConfig
 from router.scheduling.sessions import TrackedSession
 
+# Over about this many turns, a share of losses this large means an overflow. One loss is less.
+_NUM_TURNS, _MAX_LOSS_SHARE = 64, 0.025
 # After a loss, the limit is this share of what is in play. The rest is room for sessions to grow.
 _HEADROOM = 0.9
-# With no loss, the limit rises by this share in the first idle period, and then ever faster.
+# With no loss, the limit rises by this share in the first period, and then ever faster. A period
+# is long enough for most sessions in play to have come back.
 _FIRST_RISE = 0.02
 _MAX_QUIET_PERIODS = 8
 _NUM_PAUSES, _PAUSE_QUANTILE, _PAUSE_FACTOR = 128, 0.9, 2.0
@@ -51,16 +54,16 @@ class WorkingSet:
         self._pauses = deque[float](maxlen=_NUM_PAUSES)
         self._idle_seconds = config.session_idle_seconds
         self._limit_bytes, self._lost_at, self._busy_at = math.inf, 0.0, 0.0
+        self._loss_share = self._cycle_seconds = 0.0
 
     def __contains__(self, session: TrackedSession | None) -> bool:
         return session in self._sizes
 
     def note_return(self, session: TrackedSession, now: float) -> None:
-        if (
-            session.ended_at is not None
-            and now - session.ended_at < self.config.session_idle_seconds
-        ):
-            self._pauses.append(now - session.ended_at)
+        """Its next turn has arrived."""
+        if (pause := now - (session.ended_at or 0.0)) < self.config.session_idle_seconds:
+            self._cycle_seconds += (now - session.began_at - self._cycle_seconds) / _NUM_TURNS
+            self._pauses.append(pause)
             usual = sorted(self._pauses)[int(_PAUSE_QUANTILE * len(self._pauses))]
             self._idle_seconds = max(_MIN_IDLE_SECONDS, _PAUSE_FACTOR * usual)
 
@@ -82,11 +85,15 @@ class WorkingSet:
         if session not in self._running:
             self._remove(session)
 
-    def note_loss(self, session: TrackedSession, now: float) -> None:
-        """The tiers gave up its snapshot while it was in play."""
+    def note_resume(self) -> None:
+        self._loss_share -= self._loss_share / _NUM_TURNS
+
+    def note_loss(self, now: float) -> None:
+        """The tiers gave up a snapshot while its session was in play."""
         LOST.inc()
-        self.retire(session)
-        self._limit_bytes, self._lost_at = _HEADROOM * self._by_tenant.total(), now
+        self._loss_share += (1 - self._loss_share) / _NUM_TURNS
+        if self._loss_share > _MAX_LOSS_SHARE:
+            self._limit_bytes, self._lost_at = _HEADROOM * self._by_tenant.total(), now
 
     def forget_limit(self) -> None:
         """For when the tiers have grown."""
@@ -103,8 +110,13 @@ class WorkingSet:
         IN_PLAY.set(self._by_tenant.total())
         LIMIT.set(limit if limit < math.inf else 0)
 
+    def is_limited(self, now: float) -> bool:
+        return self.limit_bytes(now) < math.inf
+
     def limit_bytes(self, now: float) -> float:
-        periods = (now - self._lost_at) / self._idle_seconds
+        periods = (now - self._lost_at) / max(
+            self._idle_seconds, _PAUSE_FACTOR * self._cycle_seconds
+        )
         if periods > _MAX_QUIET_PERIODS or not self.config.session_wait_seconds:
             return math.inf
         return self._limit_bytes * (1 + _FIRST_RISE * (2**periods - 1))
