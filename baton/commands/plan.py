@@ -67,7 +67,9 @@ def plan(
     clients = fit_clients(timed, sessions, ramp_seconds, hardware)
     targets = SimulationTargets(first_token_target, inter_token_target)
     config = options.read_config(config_file, settings, {})
-    scenario = Scenario(clients, hardware, targets, config, concurrency)
+    scenario = Scenario(
+        clients, hardware.with_host_tiers(config.host_cache), targets, config, concurrency
+    )
     # Two workers for each open session leave nothing to wait for.
     most = min(max_workers, 2 * min(len(clients), concurrency or len(clients)))
 

@@ -67,7 +67,9 @@ def simulate(
     clients = fit_clients(timed, sessions, ramp_seconds, hardware)
     targets = SimulationTargets(first_token_target, inter_token_target)
     config = options.read_config(config_file, settings, {})
-    scenario = Scenario(clients, hardware, targets, config, concurrency)
+    scenario = Scenario(
+        clients, hardware.with_host_tiers(config.host_cache), targets, config, concurrency
+    )
     summaries = {
         str(name): scenario.run_in_view(shape, Policy(name))
         for name in dict.fromkeys(policy or Policy)

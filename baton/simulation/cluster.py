@@ -84,7 +84,7 @@ class SimulatedCluster:
             hello = machine.hello(f"{role}-{number}", role, device)
             hello.max_prefill_share = config.decode.prefill_share
             policy = self.setup.make_step_policy(config.decode)
-            workers.append(SimulatedWorker(hello, machine, config.retention, policy, *shared))
+            workers.append(SimulatedWorker(hello, machine, config, policy, *shared))
         return workers
 
     def send(

@@ -32,6 +32,7 @@ class JobListener(Protocol):
         """A step has moved its position on."""
 
     def on_end(self, job: Job) -> None: ...
+    def make_room(self) -> None: ...
     def send_offers(self) -> None: ...
     def send_report(self, step: Step | None = None) -> None: ...
 
@@ -134,7 +135,7 @@ class SimulatedEngine:
             if not job.is_pulling:
                 counts[name] = job.clip_chunk(num_tokens, self._write_ability)
                 self._park_if_cut(job, counts[name])
-        memory.trim()
+        self._listener.make_room()
         return counts
 
     def _park_if_cut(self, job: Job, num_tokens: int) -> None:
@@ -225,7 +226,7 @@ class SimulatedEngine:
         reason = job.snapshots.cuts.get(length, ending)
         self._memory.park(job.snapshots.keys, length, job.pages, reason)
         self._memory.release(job.pages)
-        self._memory.trim()
+        self._listener.make_room()
         del self.jobs[job.id]
         self._listener.on_end(job)
 

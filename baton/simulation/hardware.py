@@ -7,17 +7,20 @@ from typing import Annotated, Any
 
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationError
 
+from cluster_api.config.host_cache import HostCacheConfig
 from cluster_api.config.load import read_settings
 from cluster_api.config.section import Bytes, Section
 from cluster_api.errors import UserError
 from cluster_api.keys import floor_to_chunk
 from cluster_api.proto.worker_pb2 import Hello, Step
-from router.cost.model import Speed, SpeedWithHistory, TransferCost, amounts_of
+from router.cost.model import RELOAD, Speed, SpeedWithHistory, TransferCost, amounts_of
 
 _Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _CPU_LADDER_MIN_TOKENS = 256
 _MIN_PAGE_TOKENS = 256
+# A worker's own default: four times the cache, up to an eighth of a third of a 2 TB machine.
+_HOST_MULTIPLE, _MAX_HOST_BYTES = 4, 80_000_000_000
 
 
 class Machine(Section):
@@ -36,11 +39,15 @@ class Machine(Section):
     pull_byte_seconds: _Rate = 1 / 25e9
     pool_seconds: _Rate = 0.01
     pool_byte_seconds: _Rate = 1 / 12.5e9
+    reload_seconds: _Rate = RELOAD.pull
+    reload_byte_seconds: _Rate = RELOAD.byte
     row_bytes: PositiveInt = 27_648
     state_bytes: NonNegativeInt = 449_372_160
     num_ranks: PositiveInt = 8
     capacity_bytes: Annotated[Bytes, Field(gt=0)] = ByteSize(60_000_000_000)
     """Of one rank, which holds every row and its share of each state."""
+    host_bytes: Annotated[Bytes, Field(ge=0)] | None = None
+    """One rank's host tier."""
     block_tokens: PositiveInt = 1536
     max_tokens: PositiveInt = 1_048_576
     max_running: PositiveInt = 128
@@ -56,6 +63,11 @@ class Machine(Section):
         decode = self.decode_seconds, self.decode_pair_seconds
         chunk = self.prefill_step_seconds, self.history_token_seconds
         return SpeedWithHistory.of(self.step_seconds, *prefill, *decode, *chunk)
+
+    @property
+    def host_tier_bytes(self) -> int:
+        default = min(_HOST_MULTIPLE * self.capacity_bytes, _MAX_HOST_BYTES)
+        return default if self.host_bytes is None else self.host_bytes
 
     def time_step(self, step: Step) -> tuple[float, float]:
         """The seconds of its kernels and of their launch, which overlap."""
@@ -103,6 +115,15 @@ class Hardware(Section):
     shares_device: bool = False
     """Whether all workers take turns on one GPU."""
 
+    def with_host_tiers(self, config: HostCacheConfig) -> "Hardware":
+        """Where the settings give a size, it is taken."""
+        machines = {
+            role: getattr(self, role).model_copy(update={"host_bytes": size})
+            for role in ("prefill", "decode")
+            if (size := config.for_role(role).memory_bytes) is not None
+        }
+        return self.model_copy(update=machines)
+
 
 def read_hardware(path: Path) -> Hardware:
     """Top-level machine fields apply to both roles. Raises UserError."""
@@ -126,6 +147,7 @@ def measured_hardware(workers: Sequence[Mapping[str, Any]]) -> Hardware:
         if worker["state"] == "ready" and worker.get("costs"):
             sizes = {"block_tokens": worker["block_size"], "max_tokens": worker["max_tokens"]}
             fields = {**worker["costs"], **sizes, "capacity_bytes": worker["capacity_bytes"]}
+            fields["host_bytes"] = worker.get("host_capacity_bytes", 0)
             if worker["traits"].get("device") == "cpu":
                 fields |= {"ladder_min_tokens": _CPU_LADDER_MIN_TOKENS, "is_gpu": False}
             machines[worker["role"]] = Machine.model_validate(fields)

@@ -25,8 +25,8 @@ class SimulatedMemory:
         num_blocks = max(1, round(self._state_bytes / self._page_bytes))
         self._num_state_blocks = num_blocks if self._state_bytes else 0
         self._state_block_bytes = self._state_bytes // num_blocks
-        half_life_blocks = half_life * self.capacity_bytes / self._page_bytes
-        self.cache = SnapshotCache(self._on_unparked, half_life_blocks)
+        self.num_blocks = self.capacity_bytes / self._page_bytes
+        self.cache = SnapshotCache(self._on_unparked, half_life * self.num_blocks)
         self._page_ids, self._state_ids = count(1), count(-1, -1)
         self._num_users, self._idle = Counter[int](), set[int]()
         self._num_jobs = self.parked_bytes = 0
@@ -66,14 +66,28 @@ class SimulatedMemory:
         """`pages` are a job's, and still in use. Call `trim` next."""
         if num_tokens and not self.cache.get(keys.at(num_tokens)):
             state = list(islice(self._state_ids, self._num_state_blocks))
-            self.cache.park(
-                keys, num_tokens, (pages[: self._count_pages(num_tokens)], state), reason
-            )
+            rows = pages[: self._count_pages(num_tokens)]
+            self.cache.park(keys, num_tokens, (rows, state) if state else (rows,), reason)
             self._idle.update(state)
             self.parked_bytes += len(state) * self._state_block_bytes
 
+    def store(self, other: Snapshot) -> None:
+        """Park a copy of another tier's snapshot. Call `trim` next."""
+        if not self.cache.get(other.key):
+            match = self.cache.match(other.keys, other.num_tokens)
+            pages = self.reserve(self.whole_pages(match.rows, match.num_rows), other.num_tokens)
+            self.park(other.keys, other.num_tokens, pages, other.reason)
+            self.release(pages)
+
+    def find_coldest(self, num_blocks: int) -> list[Snapshot]:
+        return self.cache.find_coldest(num_blocks, self._idle)
+
+    @property
+    def is_overfull(self) -> bool:
+        return bool(self._idle) and self.used_bytes + self.parked_bytes > self.capacity_bytes
+
     def trim(self) -> None:
-        while self._idle and self.used_bytes + self.parked_bytes > self.capacity_bytes:
+        while self.is_overfull:
             self.cache.evict_one(self._idle)
 
     def _count_pages(self, num_tokens: int) -> int:

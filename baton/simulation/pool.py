@@ -23,8 +23,7 @@ class _PoolEntry(NamedTuple):
 class SimulatedPool:
     """Owns the entries that all simulated workers share, and never exceeds its capacity.
 
-    It evicts the states that a session has moved past, then the least recently used. As with the
-    real pool, nobody is told of an eviction.
+    A session's newest state replaces its earlier ones, and the least recently used are evicted.
     """
 
     def __init__(self, capacity_bytes: int, machine: Machine) -> None:
@@ -32,19 +31,26 @@ class SimulatedPool:
         self._entries = OrderedDict[bytes, _PoolEntry]()
         self._prefixes = PrefixIndex[_PoolEntry]()
         self._num_holders = Counter[bytes]()
+        self._removed: list[bytes] = []
+
+    def take_removed(self) -> list[bytes]:
+        """Since the last call."""
+        removed, self._removed = self._removed, []
+        return [key for key in removed if key not in self._entries]
 
     def read(self, keys: PrefixKeys, num_tokens: int) -> bool:
         """Whether that state is there."""
-        if is_there := keys.at(num_tokens) in self._entries:
-            self.touch(keys, num_tokens)
+        if is_there := (key := keys.at(num_tokens)) in self._entries:
+            self._entries.move_to_end(key)
         return is_there
 
-    def touch(self, keys: PrefixKeys, max_tokens: int) -> None:
-        """The longest state within `max_tokens` goes last, and its session's earlier ones first."""
-        found = islice(self._prefixes.prefixes_of(keys, max_tokens), _MAX_SUPERSEDED)
-        for index, entry in enumerate(found):
-            if index == 0 or not entry.is_checkpoint:
-                self._entries.move_to_end(entry.key, last=index == 0)
+    def supersede(self, keys: PrefixKeys, max_tokens: int) -> None:
+        """Remove the states of a session's turns within `max_tokens`."""
+        for entry in list(islice(self._prefixes.prefixes_of(keys, max_tokens), _MAX_SUPERSEDED)):
+            if entry.is_checkpoint:
+                self._entries.move_to_end(entry.key)
+            else:
+                self._remove(entry.key)
 
     def write(self, keys: PrefixKeys, num_tokens: int, is_checkpoint: bool) -> list[SnapshotInfo]:
         """Returns what the writer tells the router: nothing if the entry was there."""
@@ -57,7 +63,7 @@ class SimulatedPool:
         self._prefixes.add(key, anchor, num_tokens, entry)
         self._num_holders.update(pages)
         while self._num_bytes > self.capacity_bytes:
-            self._evict_one()
+            self._remove(next(iter(self._entries)))
         is_kept = key in self._entries
         return [SnapshotInfo(key=key, anchor=anchor, num_tokens=num_tokens)] if is_kept else []
 
@@ -66,8 +72,9 @@ class SimulatedPool:
         page_bytes = self._machine.page_tokens * self._machine.row_bytes
         return len(self._num_holders) * page_bytes + len(self._entries) * self._machine.state_bytes
 
-    def _evict_one(self) -> None:
-        key, entry = self._entries.popitem(last=False)
+    def _remove(self, key: bytes) -> None:
+        entry = self._entries.pop(key)
+        self._removed.append(key)
         self._prefixes.discard(key)
         for page in entry.pages:
             if (count := self._num_holders.pop(page)) > 1:

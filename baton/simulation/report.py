@@ -75,6 +75,8 @@ def assumptions_in_words(scenario: Scenario, speeds: str) -> str:
             f"  speeds: {speeds}",
             f"  workers: {prefill.num_ranks} GPUs for prefill and {decode.num_ranks} for decode, "
             f"with {decimal(decode.capacity_bytes)} of cache on each decode rank",
+            f"  host tiers: {decimal(prefill.host_tier_bytes)} for each prefill rank, "
+            f"and {decimal(decode.host_tier_bytes)} for each decode rank",
             "  that more never does worse, and that nothing fails: add spare workers",
         )
     )

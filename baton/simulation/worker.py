@@ -1,27 +1,29 @@
 """A simulated worker, as the router sees one: commands in, reports out."""
 
+from collections.abc import Callable
 from functools import partial
 
 from baton.simulation.clock import SimulatedClock
 from baton.simulation.engine import SimulatedEngine
 from baton.simulation.hardware import Machine
+from baton.simulation.host_tier import SimulatedHostTier
 from baton.simulation.job import Job
 from baton.simulation.keys import LiveKeys
 from baton.simulation.memory import SimulatedMemory
 from baton.simulation.pool import SimulatedPool
-from cluster_api.config.retention import RetentionConfig
+from cluster_api.config import Config
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import Command, Hello, Keep, PullResult, Report, Step, Submit
 from engine_host.step_policy import StepPolicy
-from kv_transfer.scheduler.cache import Match
+from kv_transfer.scheduler.cache import Match, Snapshot
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import Reason, plan_cuts, plan_rungs
 from router.workers.fleet import Fleet, WorkerHandle
 
 
 class SimulatedWorker:
-    """Owns an engine, its memory, its one inbound link and the next report.
+    """Owns an engine, its two tiers, its one inbound link and the next report.
 
     The router calls `_obey`, and the engine the `on_` methods. A command is never answered from
     within `_obey`: as over a real connection, the answer comes in a later report. Leases pin no
@@ -32,7 +34,7 @@ class SimulatedWorker:
         self,
         hello: Hello,
         machine: Machine,
-        retention: RetentionConfig,
+        config: Config,
         policy: StepPolicy,
         clock: SimulatedClock,
         fleet: Fleet,
@@ -40,7 +42,9 @@ class SimulatedWorker:
         live_keys: LiveKeys,
     ) -> None:
         self.id, self.machine = hello.worker_id, machine
+        retention, ahead_share = config.retention, config.host_cache.ahead_share
         self.memory = SimulatedMemory(machine, retention.half_life)
+        self.host = SimulatedHostTier(machine, self.memory, retention.half_life, ahead_share)
         self.engine = SimulatedEngine(machine, policy, clock, self.memory, self)
         self._retention, self._clock, self._fleet = retention, clock, fleet
         self._pool, self._live_keys, self._cache = pool, live_keys, self.memory.cache
@@ -58,11 +62,14 @@ class SimulatedWorker:
             case "abort":
                 self.engine.abort(command.abort)
             case "export":
-                self._export(command.export.lease_id, command.export.key)
+                export = command.export
+                self._reload(export.key, partial(self._export, export.lease_id, export.key))
             case "offer":
                 self._take_offer(command.offer)
             case "keep":
                 self._keep(command.keep)
+            case "reload":
+                self._reload(command.reload, lambda: None)
             case "release":
                 pass
             case kind:
@@ -97,6 +104,23 @@ class SimulatedWorker:
             job.num_offered_rows = snapshots.pull.num_tokens
         self._resume_from(job, self._match(job))
         self.engine.add(job)
+
+    def _reload(self, key: bytes, then: Callable[[], None]) -> None:
+        """If only the host tier has it."""
+
+        def arrive(saved: Snapshot) -> None:
+            self.host.reload(saved)
+            then()
+            self.make_room()
+
+        if (saved := self.host.cache.get(key)) and not self._cache.get(key):
+            self._after_reload(saved, partial(arrive, saved))
+        else:
+            then()
+
+    def _after_reload(self, saved: Snapshot, action: Callable[[], None]) -> None:
+        seconds = self.host.reload_seconds(saved)
+        self._clock.call_later(seconds, partial(self.engine.after_steps, 1, action))
 
     def _export(self, lease_id: str, key: bytes) -> None:
         offer = Offer(lease_id=lease_id, error="no such snapshot")
@@ -141,6 +165,8 @@ class SimulatedWorker:
     # The engine's events.
 
     def on_admit(self, job: Job) -> None:
+        if saved := self._find_reload(job, self._match(job)):
+            self.host.reload(saved)
         snapshots, match = job.snapshots, self._match(job)
         keys, pull = snapshots.keys, snapshots.pull
         if pull and pull.num_tokens <= self._count_resumable(match):
@@ -152,11 +178,22 @@ class SimulatedWorker:
         job.pages = self.memory.reserve(job.pages, job.num_reserved_tokens)
         if job.is_pulling:
             job.num_held_rows = match.num_rows
+            if saved:
+                reloaded_at = self._clock.now + self.host.reload_seconds(saved)
+                self._link_free_at = max(self._link_free_at, reloaded_at)
             self._pull_offered(job)
+            return
+        if match.resumable:
+            self._cache.use(match.resumable)
+        if saved:
+            job.is_pulling = True
+            self._after_reload(saved, partial(self._start, job, job.position))
         else:
-            if match.resumable:
-                self._cache.use(match.resumable)
             self._start(job, job.position)
+
+    def make_room(self) -> None:
+        self.host.save_ahead()
+        self.memory.trim()
 
     def on_chunk(self, job: Job) -> None:
         snapshots = job.snapshots
@@ -174,11 +211,12 @@ class SimulatedWorker:
             output.reuse.CopyFrom(job.snapshots.reuse)
         elif self._pool.capacity_bytes:
             keys, last = job.snapshots.keys, job.num_prompt_tokens - 1
-            self._pool.touch(keys, last)
+            self._pool.supersede(keys, last - 1)
             for length in (*job.checkpoints, last, len(keys) - 1):
                 self._report.pooled.extend(
                     self._pool.write(keys, length, length in job.checkpoints)
                 )
+            self._report.unpooled.extend(self._pool.take_removed())
 
     def send_offers(self) -> None:
         if self._report.offers:
@@ -188,9 +226,7 @@ class SimulatedWorker:
         report, self._report = self._report, Report()
         if step:
             report.step.CopyFrom(step)
-        evicted, stored = self._cache.take_changes()
-        report.evicted.extend(evicted)
-        report.stored.extend(snapshot.info() for snapshot in stored)
+        self.host.describe_changes(report)
         load, memory = report.load, self.memory
         load.capacity_bytes = memory.capacity_bytes
         load.used_bytes, load.parked_bytes = memory.used_bytes, memory.parked_bytes
@@ -201,13 +237,18 @@ class SimulatedWorker:
     def _match(self, job: Job) -> Match:
         return self._cache.match(job.snapshots.keys, job.num_prompt_tokens - 1)
 
+    def _find_reload(self, job: Job, match: Match) -> Snapshot | None:
+        saved = self.host.find(job.snapshots.keys, job.num_prompt_tokens - 1)
+        return saved if saved and saved.num_tokens > self._count_resumable(match) else None
+
     def _count_resumable(self, match: Match) -> int:
         return match.num_resumable_tokens if self.machine.state_bytes else match.num_rows
 
     def _resume_from(self, job: Job, match: Match) -> None:
         """Sets where the job would start, whether it pulls first, and the pages that it shares."""
         pull, own = job.snapshots.pull, self._count_resumable(match)
-        job.position = max(own, pull.num_tokens if pull else 0)
+        saved = self._find_reload(job, match)
+        job.position = max(own, pull.num_tokens if pull else 0, saved.num_tokens if saved else 0)
         job.is_pulling = job.position > own
         if job.is_pulling or not self.machine.state_bytes:
             job.pages = self.memory.whole_pages(match.rows, min(match.num_rows, job.position))
@@ -253,3 +294,4 @@ class SimulatedWorker:
         snapshots = job.snapshots
         job.position, job.is_pulling, snapshots.reuse.num_cached_tokens = position, False, position
         self._cache.supersede(snapshots.keys, position - (position in snapshots.cuts))
+        self.host.drop_prefixes(snapshots.keys, position)

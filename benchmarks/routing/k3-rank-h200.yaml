@@ -13,6 +13,7 @@ pull_seconds: 0.01
 pull_byte_seconds: 2.0e-11
 pool_byte_seconds: 1.0e-9
 num_ranks: 1
+host_bytes: 0
 state_bytes: 56171520
 max_tokens: 131072
 prefill:

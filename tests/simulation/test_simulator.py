@@ -95,18 +95,35 @@ def test_agents_compute_nearly_the_ideal_and_less_than_under_other_policies():
 
 @pytest.mark.parametrize(("pool_bytes", "is_reused"), [(0, False), (10**12, True)])
 def test_an_evicted_session_comes_back_from_the_pool(pool_bytes, is_reused):
-    hardware = Hardware(decode=Machine(capacity_bytes=10**9))
+    hardware = Hardware(decode=Machine(capacity_bytes=10**9, host_bytes=0))
     sessions = synthetic_sessions(3, 2, 1, 20_000, 100, 10, think_seconds=60)
     outcomes = run(sessions, 0, 1, pool_bytes, ramp_seconds=30, hardware=hardware)
     assert (outcomes[3].num_cached_tokens == 20_010) == is_reused
     assert outcomes[3].num_cached_tokens == outcomes[3].placement.num_predicted_cached_tokens
 
 
+@pytest.mark.parametrize("num_prefill", [0, 1])
+def test_an_evicted_session_comes_back_from_the_host_tier_in_the_time_of_its_bytes(num_prefill):
+    sessions = synthetic_sessions(3, 2, 1, 20_000, 100, 10, think_seconds=60)
+
+    def fourth_turn(**sizes):
+        machine = Machine(reload_byte_seconds=2e-10, **sizes)
+        hardware = Hardware(prefill=machine, decode=machine)
+        return run(sessions, num_prefill, 1, ramp_seconds=30, hardware=hardware)[3]
+
+    kept, reloaded = fourth_turn(), fourth_turn(capacity_bytes=10**9)
+    assert reloaded.num_cached_tokens == reloaded.placement.num_predicted_cached_tokens == 20_010
+    assert "host tier" in reloaded.placement.reason and "host tier" not in kept.placement.reason
+    added = reloaded.first_token_seconds - kept.first_token_seconds
+    assert added == pytest.approx(0.01 + (20_010 * 27_648 + 56e6) * 2e-10, abs=0.02)
+    assert fourth_turn(capacity_bytes=10**9, host_bytes=10**8).num_cached_tokens < 20_000
+
+
 def test_a_turn_whose_pool_entry_was_evicted_computes_it_again():
-    hardware = Hardware(decode=Machine(capacity_bytes=10**9))
+    hardware = Hardware(decode=Machine(capacity_bytes=10**9, host_bytes=0))
     sessions = synthetic_sessions(3, 2, 1, 20_000, 100, 10, think_seconds=60)
     outcomes = run(sessions, 0, 1, 2 * 10**9, ramp_seconds=30, hardware=hardware)
-    assert outcomes[3].placement.num_predicted_cached_tokens > 20_000
+    assert outcomes[3].placement.num_predicted_cached_tokens == outcomes[3].num_cached_tokens
     assert outcomes[3].num_cached_tokens < 20_000 and outcomes[3].ended_at < float("inf")
 
 
@@ -134,7 +151,7 @@ def test_a_state_that_saves_much_outlasts_newer_ones_that_save_little():
     first, second = synthetic_sessions(1, 2, think_seconds=100)[0].turns
     small = WorkloadTurn((TextSpan(0, 97),), TextSpan(1, 4))
     others = [SimulatedClient(Session("", (small,), 30 + n), str(n)) for n in range(8)]
-    hardware = Hardware(decode=Machine(capacity_bytes=16 * 10**8))
+    hardware = Hardware(decode=Machine(capacity_bytes=16 * 10**8, host_bytes=0))
     cluster = SimulatedCluster(ClusterSetup(0, 1, hardware=hardware))
     *_, last = replay(cluster, [SimulatedClient(Session("", (first, second))), *others])
     assert last.num_cached_tokens > first.num_prompt_tokens
