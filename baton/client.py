@@ -50,7 +50,7 @@ class GatewayClient:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise UserError(f"no answer from {self.url}: {error or type(error).__name__}") from None
         if not response.is_success:
-            raise UserError(f"{path} answered {response.status_code}: {response.text[:300]}")
+            raise UserError(f"{path} answered {response.status_code}: {_problem(response)}")
         return response
 
     def cluster(self) -> dict[str, Any]:
@@ -67,6 +67,15 @@ class GatewayClient:
             return dict(self.send("GET", path).json())
         except (ValueError, TypeError):
             raise UserError(f"{self.url} is not a Baton gateway") from None
+
+
+def _problem(response: httpx.Response) -> str:
+    if response.status_code == 401:
+        return "the gateway wants a valid key: see this command's --help for its flag and variable"
+    try:
+        return str(response.json()["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return response.text[:300]
 
 
 def _trusting(ca_file: Path) -> ssl.SSLContext:

@@ -29,10 +29,13 @@ def register(app: typer.Typer) -> None:
 def demo(
     url: options.Url = options.DEFAULT_URL,
     api_key: options.ApiKey = None,
+    ca_file: options.CaFile = None,
+    server_name: options.ServerName = None,
     answer_tokens: Annotated[int, typer.Option(min=1, help="The length of each answer.")] = 16,
 ) -> None:
     """Run a short agent session, and show its handoff and its resumed turns."""
-    client, table = GatewayClient(url, api_key), Table(*_COLUMNS, box=None)
+    client = GatewayClient(url, api_key, ca_file=ca_file, server_name=server_name)
+    table = Table(*_COLUMNS, box=None)
     messages: list[dict[str, Any]] = [{"role": "system", "content": "You are a coding agent."}]
     body = {
         "model": client.model()["id"],

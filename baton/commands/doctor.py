@@ -38,10 +38,12 @@ def doctor(
     worker: Annotated[str, typer.Option(help="With --fabric: only this worker's pairs.")] = "",
     url: options.Url = options.DEFAULT_URL,
     admin_key: AdminKey = None,
+    ca_file: options.CaFile = None,
+    server_name: options.ServerName = None,
 ) -> None:
     """Check that Baton can run on this machine, or that a cluster's workers reach each other."""
     if fabric:
-        client = GatewayClient(url, admin_key, timeout_seconds=_FABRIC_SECONDS)
+        client = GatewayClient(url, admin_key, _FABRIC_SECONDS, ca_file, server_name)
         raise typer.Exit(0 if _check_fabric(client, worker, as_json) else 1)
     if worker:
         raise UserError("--worker needs --fabric")

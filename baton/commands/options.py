@@ -24,6 +24,14 @@ Url = Annotated[str, typer.Option(envvar="BATON_URL", help="The cluster's gatewa
 ApiKey = Annotated[
     str | None, typer.Option(envvar="BATON_API_KEY", help="If the gateway wants one.")
 ]
+CaFile = Annotated[
+    Path | None,
+    typer.Option(envvar="BATON_CA_FILE", help="Who signed the gateway's certificate, in PEM."),
+]
+ServerName = Annotated[
+    str | None,
+    typer.Option(envvar="BATON_SERVER_NAME", help="The name in it, if not the URL's."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 DEFAULT_URL = "http://127.0.0.1:8000"

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from baton.client import GatewayClient
 from baton.commands import options
 from baton.simulation import options as shared
 from cluster_api.errors import UserError
@@ -40,6 +41,8 @@ def plan(
     hardware_file: shared.HardwareFile = None,
     url: shared.MeasuredUrl = None,
     api_key: options.ApiKey = None,
+    ca_file: options.CaFile = None,
+    server_name: options.ServerName = None,
     config_file: options.ConfigFile = None,
     settings: options.Settings = None,
     as_json: options.AsJson = False,
@@ -61,7 +64,8 @@ def plan(
     file_format = plot.suffix[1:].lower()
     if file_format not in ("png", "svg", "pdf") or not plot.parent.is_dir():
         raise UserError(f"--plot takes a .png, .svg or .pdf in a folder that exists, not {plot}")
-    hardware = choose_hardware(hardware_file, url, api_key)
+    cluster = GatewayClient(url, api_key, 10, ca_file, server_name) if url else None
+    hardware = choose_hardware(hardware_file, cluster)
     loaded = read_sessions(trace, scale, sessions, turns, block_tokens)
     timed = scale_time(loaded, time_scale, max_think_seconds)
     clients = fit_clients(timed, sessions, ramp_seconds, hardware)

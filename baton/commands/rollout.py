@@ -37,6 +37,8 @@ def rollout(
     ] = False,
     url: options.Url = options.DEFAULT_URL,
     admin_key: AdminKey = None,
+    ca_file: options.CaFile = None,
+    server_name: options.ServerName = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show each version of the weights, or set its share of new sessions."""
@@ -49,7 +51,7 @@ def rollout(
         "by_workers": by_workers,
         "moves_sessions": move_sessions,
     }
-    client = GatewayClient(url, admin_key, timeout_seconds=10)
+    client = GatewayClient(url, admin_key, 10, ca_file, server_name)
     answer = client.send("POST", _PATH, json=body) if num_changes else client.send("GET", _PATH)
     if as_json:
         print(json.dumps(answer.json()))

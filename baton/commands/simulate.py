@@ -7,6 +7,7 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
+from baton.client import GatewayClient
 from baton.commands import options
 from baton.simulation import options as shared
 from cluster_api.config.section import Bytes
@@ -39,6 +40,8 @@ def simulate(
     hardware_file: shared.HardwareFile = None,
     url: shared.MeasuredUrl = None,
     api_key: options.ApiKey = None,
+    ca_file: options.CaFile = None,
+    server_name: options.ServerName = None,
     config_file: options.ConfigFile = None,
     settings: options.Settings = None,
     as_json: options.AsJson = False,
@@ -61,7 +64,8 @@ def simulate(
     if unknown := set(policy or ()) - set(Policy):
         raise UserError(f"--policy takes {', '.join(Policy)}; not {min(unknown)!r}")
     shape = ClusterShape(prefill, decode, _read_size(pool))
-    hardware = choose_hardware(hardware_file, url, api_key)
+    cluster = GatewayClient(url, api_key, 10, ca_file, server_name) if url else None
+    hardware = choose_hardware(hardware_file, cluster)
     loaded = read_sessions(trace, scale, sessions, turns, block_tokens)
     timed = scale_time(loaded, time_scale, max_think_seconds)
     clients = fit_clients(timed, sessions, ramp_seconds, hardware)

@@ -27,6 +27,11 @@ def register(app: typer.Typer) -> None:
 def status(
     url: options.Url = options.DEFAULT_URL,
     api_key: options.ApiKey = None,
+    admin_key: Annotated[
+        str | None, typer.Option(envvar="BATON_ADMIN_KEY", help="With it, --watch shows requests.")
+    ] = None,
+    ca_file: options.CaFile = None,
+    server_name: options.ServerName = None,
     as_json: options.AsJson = False,
     watch: Annotated[
         bool, typer.Option("--watch", help="Follow latency, reuse and requests until Ctrl-C.")
@@ -36,7 +41,8 @@ def status(
     ] = 1.0,
 ) -> None:
     """Show a running cluster's workers, gateways, routers and stores. Fails if it cannot decode."""
-    client = GatewayClient(url, api_key, timeout_seconds=10)
+    key = (admin_key or api_key) if watch else (api_key or admin_key)
+    client = GatewayClient(url, key, 10, ca_file, server_name)
     cluster = client.cluster()
     if watch:
         with suppress(KeyboardInterrupt):

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -35,12 +34,8 @@ def verify(
     context: typer.Context,
     url: options.Url = options.DEFAULT_URL,
     api_key: options.ApiKey = None,
-    ca_file: Annotated[
-        Path | None, typer.Option(help="Who signed the gateway's certificate, in PEM.")
-    ] = None,
-    server_name: Annotated[
-        str | None, typer.Option(help="The name in that certificate, if not the URL's.")
-    ] = None,
+    ca_file: options.CaFile = None,
+    server_name: options.ServerName = None,
     tolerance: Annotated[
         float | None,
         typer.Option(

@@ -94,11 +94,11 @@ class Scenario:
             return self.run(shape, policy, lambda: bar.advance(task))
 
 
-def choose_hardware(path: Path | None, url: str | None, api_key: str | None) -> Hardware:
-    if path and url:
+def choose_hardware(path: Path | None, cluster: GatewayClient | None) -> Hardware:
+    if path and cluster:
         raise UserError("give --hardware or --url, not both")
-    if url:
-        return measured_hardware(GatewayClient(url, api_key, 10).cluster()["workers"])
+    if cluster:
+        return measured_hardware(cluster.cluster()["workers"])
     return read_hardware(path) if path else Hardware()
 
 

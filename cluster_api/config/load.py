@@ -20,7 +20,7 @@ from cluster_api.errors import UserError
 ENV_PREFIX = "BATON_"
 # Names that are not settings: the file, the client's key, and what Kubernetes sets for a Service.
 _OTHER_VARIABLES = re.compile(
-    r"BATON_(CONFIG|API_KEY|ADMIN_KEY|URL)"
+    r"BATON_(CONFIG|API_KEY|ADMIN_KEY|URL|CA_FILE|SERVER_NAME)"
     r"|BATON_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)"
 )
 
