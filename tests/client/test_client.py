@@ -1,6 +1,7 @@
 """`baton-client` against real routers, and installed alone."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -41,6 +42,13 @@ def test_the_clients_messages_are_the_servers(name):
     ours = (REPOSITORY / "clients/python/baton_client" / name).read_text()
     theirs = (REPOSITORY / "cluster_api/proto" / name).read_text()
     assert ours.replace("from baton_client import", "from cluster_api.proto import") == theirs
+
+
+@pytest.mark.parametrize("project", ["pyproject.toml", "clients/python/pyproject.toml"])
+def test_the_oldest_protobuf_that_is_allowed_loads_the_messages(project):
+    stub = (REPOSITORY / "cluster_api/proto/generation_pb2.py").read_text()
+    (generator,) = re.findall(r"Protobuf Python Version: (\S+)", stub)
+    assert f'"protobuf>={generator}"' in (REPOSITORY / project).read_text()
 
 
 @pytest.fixture
