@@ -18,3 +18,4 @@ for _kind in ("save", "reload"):
     BYTES.labels(_kind)
     for _outcome in ("done", "failed"):
         COPIES.labels(_kind, _outcome)
+COPIES.labels("pool_write", "failed")

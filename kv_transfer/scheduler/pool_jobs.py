@@ -123,15 +123,15 @@ class PoolJobScheduler:
             self._queue(snapshot, now + delay + extra * snapshot.reason.is_of_one_turn)
 
     def flush(self) -> None:
-        """Write now whatever the pool lacks, the most valuable first. It may be called again."""
+        """Write now what the pool lacks of both tiers, answers first. It may be called again."""
         held = self._sources.list_held()
         fresh = [snapshot for snapshot in held if snapshot.key not in self._flushed]
         keys = {snapshot.key for snapshot in fresh}
         self._waiting = sorted(each for each in self._waiting if each.key not in keys)
-        fresh.sort(key=lambda each: (each.reason == Reason.ANSWER_END, each.rank), reverse=True)
-        for position, snapshot in enumerate(fresh[: _MAX_WAITING // 2]):
-            if not snapshot.is_superseded and snapshot.key not in self.directory.entries:
-                self._queue(snapshot, position - _MAX_WAITING)
+        lacking = [s for s in fresh if s.key not in self.directory.entries and _outlasts_drain(s)]
+        lacking.sort(key=lambda each: each.reason != Reason.ANSWER_END)
+        for position, snapshot in enumerate(lacking[: _MAX_WAITING // 2]):
+            self._queue(snapshot, position - _MAX_WAITING)
         self._flushed = {snapshot.key for snapshot in held}
 
     def purge(self) -> None:
@@ -293,6 +293,12 @@ class PoolJobScheduler:
 
     def _forget_all(self) -> None:
         self.directory.change(dict.fromkeys(self.directory.entries))
+
+
+def _outlasts_drain(snapshot: Snapshot) -> bool:
+    """Nothing would ever supersede a session's rungs in the pool, and each is a whole state."""
+    is_rung = snapshot.reason == Reason.INTERVAL and bool(snapshot.children)
+    return not (snapshot.is_superseded or (is_rung and snapshot.num_uses < 2))
 
 
 def _has_moved_on(snapshot: Snapshot, is_flush: bool) -> bool:

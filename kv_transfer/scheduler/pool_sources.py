@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kv_transfer.messages import BlockCopy
+from kv_transfer.scheduler import host_metrics
 from kv_transfer.scheduler.cache import Snapshot, SnapshotCache
 from kv_transfer.scheduler.host_tier import HostTier
 from kv_transfer.scheduler.interfaces import BlockTables
@@ -29,7 +30,13 @@ class WriteSources:
         return self._cache.get(key) or self._host.cache.get(key)
 
     def list_held(self) -> list[Snapshot]:
-        return [*self._cache, *(each for each in self._host.cache if not self._cache.get(each.key))]
+        """The engine's cache before the host tier, and in each the last to be evicted first."""
+        on_host = (each for each in self._host.cache if not self._cache.get(each.key))
+        return [
+            snapshot
+            for tier in (self._cache, on_host)
+            for snapshot in sorted(tier, key=lambda each: each.rank, reverse=True)
+        ]
 
     def is_being_saved(self, key: bytes) -> bool:
         saved = self._host.cache.get(key)
@@ -61,4 +68,5 @@ class WriteSources:
         snapshot = source.snapshot
         if is_damaged and self._host.cache.get(snapshot.key) is snapshot:
             self._host.cache.evict(snapshot)
+            host_metrics.COPIES.labels("pool_write", "failed").inc()
         (self._host.slots if source.on_host else self._tables).unpin(snapshot.block_ids())

@@ -87,10 +87,18 @@ def test_a_session_that_extends_its_answers_writes_one_state_a_turn(case):
 
 
 def test_a_flush_writes_at_once_and_answers_first(case):
-    case.park(100, Reason.INTERVAL)
+    case.park(100, Reason.CHECKPOINT)
     case.park(200)
     case.pool.flush()
     assert [job.num_tokens for job in case.take(0)] == [200, 100]
+
+
+def test_a_flush_leaves_out_a_sessions_rungs_but_not_the_last_of_an_unfinished_prompt(case):
+    case.park(100, Reason.INTERVAL)
+    case.park(200)
+    case.park(300, Reason.INTERVAL, keys=forked_at(10))
+    case.pool.flush()
+    assert case.settle(0) == [200, 300]
 
 
 def test_what_is_short_evicted_superseded_or_just_past_the_history_is_not_written(case):
