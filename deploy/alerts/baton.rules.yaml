@@ -92,10 +92,12 @@ groups:
   - name: baton-snapshots
     rules:
       - alert: BatonChecksumMismatch
-        expr: increase(baton_worker_checksum_failures_total[15m]) > 0
+        expr: |
+          increase(baton_worker_checksum_failures_total[15m]) > 0
+            or sum without (kind, outcome) (increase(baton_worker_host_copies_total{outcome="failed"}[15m])) > 0
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} received bytes that differ from those offered."
+          summary: "{{ $labels.instance }} found damaged bytes in a pull or in its host tier."
           runbook: docs/runbook.md#batonchecksummismatch
       - alert: BatonPullsFailing
         expr: |

@@ -152,6 +152,8 @@ tests:
     input_series:
       - {series: 'baton_worker_checksum_failures_total{instance="bad"}', values: 0x4 1x9}
       - {series: 'baton_worker_checksum_failures_total{instance="good"}', values: 0x14}
+      - {series: 'baton_worker_host_copies_total{instance="host",kind="reload",outcome="failed"}', values: 0x4 1x9}
+      - {series: 'baton_worker_host_copies_total{instance="good",kind="reload",outcome="done"}', values: 0+1x14}
     alert_rule_test:
       - {alertname: BatonChecksumMismatch, eval_time: 4m, exp_alerts: []}
       - alertname: BatonChecksumMismatch
@@ -159,7 +161,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: bad}
             exp_annotations:
-              summary: "bad received bytes that differ from those offered."
+              summary: "bad found damaged bytes in a pull or in its host tier."
+              runbook: docs/runbook.md#batonchecksummismatch
+          - exp_labels: {severity: critical, instance: host}
+            exp_annotations:
+              summary: "host found damaged bytes in a pull or in its host tier."
               runbook: docs/runbook.md#batonchecksummismatch
   - interval: 1m
     input_series:
