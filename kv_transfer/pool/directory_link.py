@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from itertools import chain
 
 from cluster_api.config.pool import PoolConfig
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
 _CONNECT_SECONDS = 2.0
+# The store's directory may only have been slow, and a worker's own costs a listing.
+_LOOK_AGAIN_SECONDS = 60.0
 
 
 class DirectoryLink:
@@ -85,6 +88,17 @@ class DirectoryLink:
             connection.setsockopt(socket.IPPROTO_TCP, option, 5)
         return self._follow(connection)
 
+    def _has_shared(self) -> bool:
+        with (
+            contextlib.suppress(OSError, OverflowError, ValueError, TypeError),
+            socket.create_connection(self._address, _CONNECT_SECONDS) as connection,
+            connection.makefile("rb") as lines,
+        ):
+            connection.sendall(self._subscription.encode())
+            Bulletin.decode(lines.readline())  # not yet up, if no other worker follows it
+            return True
+        return False
+
     def _follow_own(self) -> None:
         logger.warning(
             "the store has no directory on port %d, so this worker lists it", self._address[1]
@@ -97,13 +111,14 @@ class DirectoryLink:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
             )
-        self._follow(ours, ends_with_master=True)
+        self._follow(ours, is_own=True)
         process.kill()
         process.wait()
 
-    def _follow(self, connection: socket.socket, ends_with_master: bool = False) -> bool:
+    def _follow(self, connection: socket.socket, is_own: bool = False) -> bool:
         """Until the connection ends. False if no directory answered on it."""
         has_answered = has_entries = False
+        look_at = time.monotonic() + _LOOK_AGAIN_SECONDS
         with connection, connection.makefile("rb") as lines:
             with contextlib.suppress(OSError, ValueError, TypeError):
                 connection.sendall(self._subscription.encode())
@@ -117,8 +132,12 @@ class DirectoryLink:
                     self._inbox.put(
                         (bulletin._replace(num_heard=num_earlier + bulletin.num_heard), update)
                     )
-                    if ends_with_master and has_entries and not bulletin.is_up:
-                        break  # its successor may have a directory
+                    if is_own and has_entries and not bulletin.is_up:
+                        break  # the master's successor may have a directory
+                    if is_own and time.monotonic() >= look_at:
+                        if self._has_shared():
+                            break
+                        look_at = time.monotonic() + _LOOK_AGAIN_SECONDS
             with self._lock:
                 self._connection = None
         return has_answered

@@ -4,14 +4,17 @@ import os
 import signal
 import socket
 from contextlib import suppress
+from itertools import count
 
 import psutil
 import pytest
 
 from cluster_api.config import load_config
+from kv_transfer.pool import directory_link
 from kv_transfer.pool.client import PoolError, StoreClient
 from kv_transfer.pool.objects import StoreOutcome
-from tests.support.cluster import HOST, baton, wait_for
+from tests.support.cluster import HOST, baton, freeze, wait_for
+from tests.support.pool_rank import pool_rank
 from tests.support.store import free_store_address, names_in, running_store
 
 pytestmark = pytest.mark.engine
@@ -95,6 +98,25 @@ def test_offloaded_objects_outlast_the_stores_memory(tmp_path, address, client):
         for name in names:
             wait_for(lambda name=name: put(client, name), 60, "room in the store")
         assert all(wait_for(lambda name=name: is_sound(client, name), 10, name) for name in names)
+
+
+def test_a_worker_that_met_a_slow_directory_returns_to_it(tmp_path, address, monkeypatch):
+    def own_directories():
+        commands = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
+        return [c for c in commands if {"kv_transfer.pool.directory_server", address} <= set(c)]
+
+    monkeypatch.setattr(directory_link, "_CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(directory_link, "_LOOK_AGAIN_SECONDS", 0)
+    with running_store(tmp_path, address, "--memory=32MiB") as store:
+        freeze(store.process.pid)
+        with pool_rank(address) as rank:
+            try:
+                wait_for(lambda: rank.listed() == [] and own_directories(), what="its own")
+            finally:
+                store.signal(signal.SIGCONT)
+            lengths = count(100)
+            wait_for(lambda: rank.write(next(lengths)) or not own_directories(), what="its return")
+            wait_for(lambda: rank.listed() and rank.listed()[0] == 100)
 
 
 def test_a_port_in_use_or_a_bad_address_gets_one_line(address):
