@@ -25,6 +25,8 @@ _DISTRUST_MARGIN_SECONDS = 2.0
 # Mooncake's status codes.
 _NO_SPACE, _TOO_LARGE, _NOT_READY, _NOT_FOUND, _LEASE_EXPIRED = -200, -600, -703, -704, -707
 _OVERTAKEN = -601
+# An object's file on SSD is gone, cannot be opened, or cannot be read. No byte was sent.
+_BAD_FILE = -1100, -1101, -1102, -1200
 
 
 class StoreOutcome(Enum):
@@ -32,7 +34,7 @@ class StoreOutcome(Enum):
     FULL = "full"
     MISSING = "missing"
     REJECTED = "rejected"
-    """Corrupt, short, foreign or distrusted."""
+    """Corrupt, unreadable, short, foreign or distrusted."""
     UNAVAILABLE = "unavailable"
 
 
@@ -67,7 +69,7 @@ class StoreObjects:
     def get(self, names: Sequence[str], offset: int, size: int) -> StoreOutcome:
         lengths = self._store.batch_get_into(names, *self._extents(names, offset, size))
         absent = (_NOT_READY, _NOT_FOUND, _LEASE_EXPIRED)
-        _checked(lengths, _TOO_LARGE, *absent)
+        _checked(lengths, _TOO_LARGE, *_BAD_FILE, *absent)
         earliest: dict[bytes, float] = {}
         slots = self._slots(names, offset, size)
         for name, slot, length in zip(names, slots, lengths, strict=True):
@@ -116,8 +118,11 @@ class StoreObjects:
 def record_time(store: Any, name: str, at: float, *tolerated: int) -> bool:
     pinned = import_mooncake("store").ReplicateConfig()
     pinned.with_hard_pin = True
+    status = store.upsert(name, _TIME.pack(at), pinned)
+    if status == _NO_SPACE:  # also Mooncake's answer as it drops a record that was only on SSD
+        status = store.upsert(name, _TIME.pack(at), pinned)
     # Every worker is told at once, and another's write serves as well as this one.
-    (status,) = _checked([store.upsert(name, _TIME.pack(at), pinned)], _OVERTAKEN, *tolerated)
+    _checked([status], _OVERTAKEN, *tolerated)
     return status not in tolerated
 
 

@@ -48,7 +48,7 @@ def run_store(config: Config, join: str | None) -> None:
     lent_bytes, client, ssd_member = config.pool.memory_bytes, None, None
     if lent_bytes and config.pool.ssd_path is not None:
         ssd_member = _start_ssd_member(MemberOrders(pool=config.pool, link=link))
-    elif lent_bytes:
+    if lent_bytes and ssd_member is None:
         client = connect(*link, lent_bytes)
     logger.info("lending %d MiB to the store at %s", lent_bytes >> 20, address)
     try:
@@ -60,16 +60,18 @@ def run_store(config: Config, join: str | None) -> None:
         del client
 
 
-def _start_ssd_member(orders: MemberOrders) -> "subprocess.Popen[bytes]":
-    """Returns once its memory is lent."""
+def _start_ssd_member(orders: MemberOrders) -> "subprocess.Popen[bytes] | None":
+    """Returns once its memory is lent, or None if it could not start."""
     folder = SsdFolder(orders.pool).path
     ours, orders.ready_descriptor = os.pipe()
     process = subprocess.Popen(orders.command(), pass_fds=[orders.ready_descriptor])
     os.close(orders.ready_descriptor)
     with open(ours, "rb") as ready:
-        if not ready.readline():
-            raise UserError(f"the store could not lend its memory and {folder}")
-    return process
+        if ready.readline():
+            return process
+    process.wait()
+    logger.warning("pool.ssd_path %s cannot be used; the pool goes on in memory", folder)
+    return None
 
 
 def _listen_for_workers(config: Config) -> socket.socket | None:

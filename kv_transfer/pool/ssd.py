@@ -19,6 +19,7 @@ from cluster_api.errors import UserError
 logger = logging.getLogger(__name__)
 
 _FINGERPRINT = re.compile(rb"baton/\d+/([^/]+)/")
+_DISTRUST_RECORD = re.compile(rb"baton/distrusted/[0-9a-f]{32}")
 # An object that was on its way to the disk during a purge arrives within this time.
 _PURGE_MARGIN_SECONDS = 0.25
 _UNFINISHED_SECONDS = 2.0
@@ -27,6 +28,7 @@ _UNFINISHED_SECONDS = 2.0
 class _FilePair(NamedTuple):
     written_at: float
     fingerprints: frozenset[str]
+    distrust_records: frozenset[str]
 
 
 class SsdFolder:
@@ -45,6 +47,10 @@ class SsdFolder:
     @property
     def fingerprints(self) -> set[str]:
         return {name for bucket in self._buckets.values() for name in bucket.fingerprints}
+
+    @property
+    def distrust_records(self) -> set[str]:
+        return {name for bucket in self._buckets.values() for name in bucket.distrust_records}
 
     def configure_mooncake(self) -> None:
         limit = self._config.ssd_bytes
@@ -72,22 +78,25 @@ class SsdFolder:
         for stem in filter(str.isdecimal, whole - self._buckets.keys()):
             with contextlib.suppress(OSError):
                 meta = self.path / f"{stem}.meta"
-                if found := _FINGERPRINT.findall(meta.read_bytes()):
-                    names = frozenset(name.decode(errors="replace") for name in found)
-                    self._buckets[stem] = _FilePair(meta.stat().st_mtime, names)
+                if names := meta.read_bytes():
+                    found = _find(_FINGERPRINT, names), _find(_DISTRUST_RECORD, names)
+                    self._buckets[stem] = _FilePair(meta.stat().st_mtime, *found)
+                else:
+                    whole.remove(stem)
         with_data = {name.removesuffix(".bucket") for name in files if name.endswith(".bucket")}
         for stem in filter(str.isdecimal, with_data - whole):
             with contextlib.suppress(OSError):
                 data = self.path / f"{stem}.bucket"
                 if time.time() - data.stat().st_mtime > _UNFINISHED_SECONDS:
                     data.unlink()
+                    data.with_suffix(".meta").unlink(missing_ok=True)
                     self._warn("a write did not finish")
 
     def delete_purged(self, purged_at: Mapping[str, float]) -> bool:
         """Given the time of each fingerprint's last purge. True if any file was deleted."""
         purged = [
             stem
-            for stem, (written_at, fingerprints) in self._buckets.items()
+            for stem, (written_at, fingerprints, _) in self._buckets.items()
             if any(written_at < purged_at.get(f, 0) + _PURGE_MARGIN_SECONDS for f in fingerprints)
         ]
         has_deleted = False
@@ -108,3 +117,7 @@ class SsdFolder:
                 "pool.ssd_path %s is failing (%s); the pool goes on in memory", self.path, cause
             )
         self._is_failing = True
+
+
+def _find(pattern: re.Pattern[bytes], names: bytes) -> frozenset[str]:
+    return frozenset(name.decode(errors="replace") for name in pattern.findall(names))

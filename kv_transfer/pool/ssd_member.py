@@ -7,6 +7,7 @@ be closed: its threads go on reading the memory that was freed.
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import sys
@@ -37,6 +38,8 @@ class MemberOrders(BaseModel):
     """Closed once the memory is lent."""
     purged_at: dict[str, float] = {}
     """By fingerprint, the last purge that this member has heard of."""
+    just_purged: list[str] = []
+    """Fingerprints whose files all go: Mooncake was writing until the member started afresh."""
 
     def command(self) -> list[str]:
         return [sys.executable, "-P", "-m", "kv_transfer.pool.ssd_member", self.model_dump_json()]
@@ -55,7 +58,7 @@ class SsdMember:
             self._store = connect(*orders.link)
             self._hear_of_purges()
             self._store.close()
-        folder.delete_purged(self._purged_at)
+        folder.delete_purged(self._purged_at | dict.fromkeys(orders.just_purged, math.inf))
         self._store = connect(*orders.link, 0, str(folder.path))
         protocol = store_protocol(orders.link[2])
         lent = self._store.allocate_and_mount_segment(orders.pool.memory_bytes, protocol, "")
@@ -66,6 +69,8 @@ class SsdMember:
             with contextlib.suppress(StoreError):
                 if self._store.is_exist(purge_record(fingerprint)) == 0:
                     record_time(self._store, purge_record(fingerprint), at)
+        self._distrusted_until = dict.fromkeys(folder.distrust_records, math.inf)
+        self._renew_distrust()
 
     def run(self) -> NoReturn:
         folder, scan_at = self._folder, 0.0
@@ -74,29 +79,42 @@ class SsdMember:
                 started = time.thread_time()
                 folder.scan()
                 self._fingerprints = folder.fingerprints
+                self._renew_distrust()
                 pause = max(_SCAN_SECONDS, (time.thread_time() - started) / _MAX_BUSY_SHARE)
                 scan_at = time.monotonic() + pause
-            if self._hear_of_purges():
+            if purged := self._hear_of_purges():
                 folder.scan()
                 if folder.delete_purged(self._purged_at):
-                    self._start_afresh()
+                    self._start_afresh(purged)
             time.sleep(_TICK_SECONDS)
 
-    def _hear_of_purges(self) -> bool:
-        """True if there has been one since the last call."""
+    def _hear_of_purges(self) -> list[str]:
+        """The fingerprints that have been purged since the last call."""
         known = dict(self._purged_at)
         for fingerprint in self._fingerprints:
             name = purge_record(fingerprint)
             if self._store.is_exist(name) == 1 and (at := read_time(self._store, name)):
                 self._purged_at[fingerprint] = max(at, known.get(fingerprint, at))
-        return known != self._purged_at
+        return [name for name, at in self._purged_at.items() if at != known.get(name)]
 
-    def _start_afresh(self) -> NoReturn:
+    def _renew_distrust(self) -> None:
+        """A record's file keeps its first time for good, and comes back after a restart.
+
+        The worker may have been distrusted again since, so all that it wrote until now is refused.
+        """
+        for name in self._folder.distrust_records:
+            until = read_time(self._store, name) if self._store.is_exist(name) == 1 else None
+            with contextlib.suppress(StoreError):
+                if until is None or until < self._distrusted_until.get(name, until):
+                    record_time(self._store, name, until := max(until or 0, time.time()))
+                self._distrusted_until[name] = until
+
+    def _start_afresh(self, purged: list[str]) -> NoReturn:
         logging.info("deleted the purged entries from %s", self._folder.path)
         self._store.unmount_local_disk_segment(0)
         self._store.unmount_and_free_segment(self._segments, 0)
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # Mooncake's sockets would outlast the exec
-        changes = {"ready_descriptor": None, "purged_at": self._purged_at}
+        changes = {"ready_descriptor": None, "purged_at": self._purged_at, "just_purged": purged}
         os.execv(sys.executable, self._orders.model_copy(update=changes).command())
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from cluster_api.config import load_config
 from cluster_api.keys import PrefixKeys, pack_tokens
 from kv_transfer.layout import Layout, Region
-from kv_transfer.messages import PoolWrite, PullJob, Purge
+from kv_transfer.messages import Distrust, PoolWrite, PullJob, Purge
 from kv_transfer.pool.client import PoolError
 from kv_transfer.pool.directory import PoolDirectory
 from kv_transfer.pool.directory_link import DirectoryLink
@@ -58,16 +58,19 @@ class PoolRank:
         lengths = sorted(entry.end.num_tokens for entry in self._directory.entries.values())
         return lengths if self._directory.is_up else None
 
-    def write(self, length, salt=""):
+    def write(self, length, salt="", writer="test"):
         for view, known in zip(self._memory.views, self._known, strict=True):
             view.copy_(known)
         keys = PrefixKeys(pack_tokens(range(length)), salt)
         end = ChainLink(length, keys.at(length), keys.chain[-1])
         labels = self._names.of_labels(PooledSnapshot(end))
-        self._run(PoolWrite(0, end.key, length, keys.chain, BLOCKS, "test", labels))
+        self._run(PoolWrite(0, end.key, length, keys.chain, BLOCKS, writer, labels))
 
     def purge(self):
         self._run(Purge(0))
+
+    def distrust(self, writer):
+        self._run(Distrust(0, writer))
 
     def resumes(self, length, salt=""):
         """Whether a read into an empty cache succeeds. If so, its bytes must be the known ones."""
