@@ -8,6 +8,7 @@ from contextlib import aclosing
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from cluster_api.access import Access, Caller, read_key
 from cluster_api.logs import log_request
@@ -17,7 +18,9 @@ from cluster_api.proto.router_pb2 import CancelRequest
 _OPEN = ("/grpc.health.", "/grpc.reflection.")
 _FOR_COMPONENTS = ("/baton.v1.Worker/", "/baton.v1.Router/Relay", "/baton.v1.Router/Greet")
 _GENERATE, _CANCEL = "/baton.v1.Router/Generate", "/baton.v1.Router/Cancel"
-_FOR_TENANTS = (_GENERATE, _CANCEL, "/baton.v1.Router/GetCluster", "/baton.v1.Text/Chat")
+_GET_CLUSTER, _CHAT = "/baton.v1.Router/GetCluster", "/baton.v1.Text/Chat"
+# A router's port also takes a gateway's images. Parsing that many token ids would take seconds.
+MAX_TENANT_MESSAGE_BYTES = 16 << 20
 
 
 class Guard(grpc.aio.ServerInterceptor):
@@ -40,15 +43,17 @@ class Guard(grpc.aio.ServerInterceptor):
         if caller is None:
             return _refusal(grpc.StatusCode.UNAUTHENTICATED, "send `authorization: Bearer KEY`")
         if method == _GENERATE:
-            return handler._replace(unary_stream=self._generate(handler.unary_stream, caller))
-        if method == _CANCEL:
-            return handler._replace(unary_unary=_cancel(handler.unary_unary, caller))
-        if method in _FOR_TENANTS or caller.is_admin:
+            generate = self._generate(handler, caller)
+            return handler._replace(unary_stream=generate, request_deserializer=None)
+        if method in (_CANCEL, _GET_CLUSTER):
+            return handler._replace(unary_unary=_unary(handler, caller), request_deserializer=None)
+        if method == _CHAT or caller.is_admin:
             return handler
         return _refusal(grpc.StatusCode.PERMISSION_DENIED, "this call needs the admin key")
 
-    def _generate(self, generate: Any, caller: Caller) -> Any:
-        async def guarded(request: GenerateRequest, context: Any) -> AsyncIterator[Output]:
+    def _generate(self, handler: Any, caller: Caller) -> Any:
+        async def guarded(data: bytes, context: Any) -> AsyncIterator[Output]:
+            request: GenerateRequest = await _parse(handler, data, context)
             if request.tenant:
                 message = "tenant: only a gateway may set this"
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
@@ -62,7 +67,7 @@ class Guard(grpc.aio.ServerInterceptor):
             num_tokens = len(request.token_ids) or len(request.packed_token_ids) // 4
             prompt = usage.open_prompt(given_id, num_tokens)
             try:
-                async with aclosing(generate(request, context)) as outputs:
+                async with aclosing(handler.unary_stream(request, context)) as outputs:
                     async for output in outputs:
                         prompt.observe(output)
                         output.request_id = given_id
@@ -77,12 +82,24 @@ class Guard(grpc.aio.ServerInterceptor):
         return guarded
 
 
-def _cancel(cancel: Any, caller: Caller) -> Any:
-    async def guarded(request: CancelRequest, context: Any) -> Any:
-        request.request_id = _scoped(caller, request.request_id)
-        return await cancel(request, context)
+def _unary(handler: Any, caller: Caller) -> Any:
+    async def guarded(data: bytes, context: Any) -> Any:
+        request = await _parse(handler, data, context)
+        if isinstance(request, CancelRequest):
+            request.request_id = _scoped(caller, request.request_id)
+        return await handler.unary_unary(request, context)
 
     return guarded
+
+
+async def _parse(handler: Any, data: bytes, context: Any) -> Any:
+    problem = f"the message is over {MAX_TENANT_MESSAGE_BYTES >> 20} MiB"
+    if len(data) <= MAX_TENANT_MESSAGE_BYTES:
+        try:
+            return handler.request_deserializer(data)
+        except DecodeError as error:
+            problem = str(error)
+    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
 
 
 def _scoped(caller: Caller, request_id: str) -> str:

@@ -9,6 +9,7 @@ from cluster_api.access import Access, Caller, check_exposure, with_cluster_secr
 from cluster_api.channels import open_channel, open_server
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from cluster_api.guard import MAX_TENANT_MESSAGE_BYTES
 from cluster_api.proto import router_pb2, router_pb2_grpc
 from cluster_api.proto.generation_pb2 import GenerateRequest, Output
 from tests.support.certificates import write_certificate
@@ -95,6 +96,17 @@ async def test_each_method_takes_only_its_own_kind_of_key():
         assert await code_of(check) == "OK"
         async with open_channel(Config(security=KEYS), address) as component:
             assert await relay_code(component) == "OK"
+
+
+async def test_a_tenants_message_is_measured_before_it_is_parsed():
+    async with serving({}) as (address, seen), open_channel(Config(), address) as channel:
+        for method in ("Generate", "Cancel", "GetCluster"):
+            call = channel.unary_unary(f"/baton.v1.Router/{method}")
+            for size, said in [(MAX_TENANT_MESSAGE_BYTES + 1, "over 16 MiB"), (1, "Error parsing")]:
+                with pytest.raises(grpc.aio.AioRpcError, match=f"(?s)INVALID_ARGUMENT.*{said}"):
+                    await call(b"\xff" * size)
+        assert not seen
+        assert await generate(channel, "", packed_token_ids=bytes(MAX_TENANT_MESSAGE_BYTES - 9))
 
 
 async def test_a_tenant_gets_its_own_salt_priority_ids_and_rate():
