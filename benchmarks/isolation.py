@@ -3,7 +3,8 @@
 python -m benchmarks.isolation
 
 A real cluster serves `k3-mini` with K3's size of vocabulary, at default settings. The greedy
-clients run in another process, one after the other, beside one long stream.
+clients run in another process, one after the other, beside one long stream. Windows with no client
+are the control. A pause is the median over the rounds, and memory is the most of any.
 """
 
 import json
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
@@ -30,7 +32,7 @@ from tests.support.wide_model import write_wide_model
 
 CONTEXT = 131_072
 MAX_ADDED_SECONDS, MAX_ADDED_MIB = 0.2, 512
-WINDOW_SECONDS = 2.0
+WINDOW_SECONDS, NUM_ROUNDS = 2.0, 3
 
 
 def nobody(port: int) -> str:
@@ -143,27 +145,31 @@ def main() -> None:
         # Or the costly grammars would be abandoned while the compilers still load the tokenizer.
         constrained(cluster.port, regex="a")
         clients.submit(nobody, cluster.port).result()
-        watch, rows = Watch(cluster), []
+        watch, runs = Watch(cluster), defaultdict(list)
         wait_for(lambda: len(watch.events) > 20, 60, "the stream")
-        for client in CLIENTS:
+        for client in CLIENTS * NUM_ROUNDS:
             start = time.monotonic()
             told = clients.submit(client, cluster.port).result()
             time.sleep(max(0.3, start + WINDOW_SECONDS - time.monotonic()))
-            rows.append((client.__name__, *watch.since(start), told))
+            runs[client.__name__].append((*watch.since(start), told))
         start = time.monotonic()
         cluster.launcher.signal(signal.SIGINT)
         cluster.launcher.process.wait()
         stop_seconds = time.monotonic() - start
         watch.reader.join()
 
-    usual, idle_mib = statistics.median(row[1] for row in rows if row[0] == "nobody"), rows[0][2]
+    usual, idle_mib = statistics.median(run[0] for run in runs["nobody"]), runs["nobody"][0][1]
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}; the gateway had {idle_mib} MiB")
-    print(f"{'client':22}{'pause, s':>9}{'added':>7}{'MiB added':>11}  it was told")
-    for name, pause, mib, told in rows:
-        print(f"{name:22}{pause:9.2f}{pause - usual:7.2f}{mib - idle_mib:11}  {told}")
+    print(f"{'client':22}{'pause, s':>9}{'worst':>7}{'added':>7}{'MiB added':>11}  it was told")
+    is_over = False
+    for name, own in runs.items():
+        pauses, sizes, (told, *_) = zip(*own, strict=True)
+        pause, mib = statistics.median(pauses), max(sizes) - idle_mib
+        print(f"{name:22}{pause:9.2f}{max(pauses):7.2f}{pause - usual:7.2f}{mib:11}  {told}")
+        is_over |= pause - usual > MAX_ADDED_SECONDS or mib > MAX_ADDED_MIB
     ending = json.loads(watch.last_event).get("error", {}).get("message")
     print(f"Ctrl-C took {stop_seconds:.1f} s, and the stream ended with: {ending}")
-    if any(p - usual > MAX_ADDED_SECONDS or m - idle_mib > MAX_ADDED_MIB for _, p, m, _ in rows):
+    if is_over:
         sys.exit(f"over the target of {MAX_ADDED_SECONDS} s or {MAX_ADDED_MIB} MiB")
 
 
