@@ -22,6 +22,7 @@ from baton.commands.options import read_config
 from benchmarks.pool_store import HOST, k3_layout, running_store
 from cluster_api.exits import exit_now
 from cluster_api.keys import PrefixKeys, pack_tokens
+from kv_transfer.kinds import STATE
 from kv_transfer.layout import Layout
 from kv_transfer.messages import PoolWrite, PullJob
 from kv_transfer.pool.mooncake import connect
@@ -40,10 +41,12 @@ RAW_THREADS = 1, 2, 4, 8
 def make_cache(layout: Layout, num_pages: int) -> CacheMemory:
     views = []
     for region in layout.regions:
-        units = (1, region.num_heads) if region.is_state else (num_pages, PAGE_TOKENS)
+        units = (1, region.num_heads) if region.kind == STATE else (num_pages, PAGE_TOKENS)
         words = torch.randint(1 << 62, (*units, region.head_bytes // 8), device=DEVICE)
         views.append(words.view(torch.uint8))
-    return CacheMemory(layout, 0, 1, views, [int(region.is_state) for region in layout.regions])
+    return CacheMemory(
+        layout, 0, 1, views, [int(region.kind == STATE) for region in layout.regions]
+    )
 
 
 def raw_reader(store: Any, windows: list[Window]) -> Callable[[int], None]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import psutil
 
 from baton.launch.local import free_span
+from kv_transfer.kinds import ROWS, STATE
 from kv_transfer.layout import Layout, Region
 
 HOST = "127.0.0.1"
@@ -18,10 +19,10 @@ def k3_layout(num_layers: int = 93) -> Layout:
     regions = []
     for layer in range(1, num_layers + 1):
         if layer % 4 == 0 or layer == 93:
-            regions.append(Region(f"{layer}.latent", False, "bfloat16", 1, 576 * 2))
+            regions.append(Region(f"{layer}.latent", ROWS, "bfloat16", 1, 576 * 2))
         else:
-            regions.append(Region(f"{layer}.conv", True, "bfloat16", 96, 3 * 3 * 128 * 2))
-            regions.append(Region(f"{layer}.recurrent", True, "float32", 96, 128 * 128 * 4))
+            regions.append(Region(f"{layer}.conv", STATE, "bfloat16", 96, 3 * 3 * 128 * 2))
+            regions.append(Region(f"{layer}.recurrent", STATE, "float32", 96, 128 * 128 * 4))
     return Layout(tuple(regions))
 
 

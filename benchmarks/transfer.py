@@ -18,41 +18,47 @@ import torch
 from baton.commands.options import read_config
 from cluster_api.config.transfer import TransferConfig
 from cluster_api.proto.snapshot_pb2 import BlockGroup, Offer
+from kv_transfer.kinds import ROWS, STATE
 from kv_transfer.layout import Layout, Region
 from kv_transfer.messages import PullJob
 from kv_transfer.mooncake.transport import MooncakeTransport
 from kv_transfer.worker.memory import CacheMemory
 from kv_transfer.worker.pull import PeerPull
 from kv_transfer.worker.read_pool import StagedReadPool
-from kv_transfer.worker.reads import Read, plan_reads
+from kv_transfer.worker.reads import SnapshotRead, plan_reads
 
 HOST, KEY, BLOCK_TOKENS = "127.0.0.1", bytes(16), 5760
 DEVICE = torch.device("cuda", 0) if torch.cuda.device_count() else torch.device("cpu")
 KDA = [*[("conv", "bfloat16", 768)] * 3, ("recurrent", "float32", 65536)]
 LAYOUT = Layout(
     (
-        *(Region(name, True, dtype, 96, size) for name, dtype, size in KDA * 6),
-        *[Region("mla", False, "bfloat16", 1, 1152)] * 2,
+        *(Region(name, STATE, dtype, 96, size) for name, dtype, size in KDA * 6),
+        *[Region("mla", ROWS, "bfloat16", 1, 1152)] * 2,
     )
 )
 
 
 class UncheckedPull(PeerPull):
-    def _verify(self, read: Read, staged: torch.Tensor) -> None:
+    def _verify(self, read: SnapshotRead, staged: torch.Tensor) -> None:
         """The difference from a real pull is what the receiver's checksums cost."""
 
 
 def make_memory(num_tokens: int) -> tuple[CacheMemory, tuple[list[int], ...]]:
     pages = list(range(-(-num_tokens // BLOCK_TOKENS)))
     shapes = [
-        (1, r.num_heads, r.head_bytes) if r.is_state else (len(pages), BLOCK_TOKENS, r.head_bytes)
+        (1, r.num_heads, r.head_bytes)
+        if r.kind == STATE
+        else (len(pages), BLOCK_TOKENS, r.head_bytes)
         for r in LAYOUT.regions
     ]
     sizes = [count * units * width for count, units, width in shapes]
     cache = torch.empty(sum(sizes) // 8, dtype=torch.int64, device=DEVICE).random_()
     parts = cache.view(torch.uint8).split(sizes)
     views = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-    return CacheMemory(LAYOUT, 0, 1, views, [int(r.is_state) for r in LAYOUT.regions]), (pages, [0])
+    return CacheMemory(LAYOUT, 0, 1, views, [int(r.kind == STATE) for r in LAYOUT.regions]), (
+        pages,
+        [0],
+    )
 
 
 def serve(config: TransferConfig, num_tokens: int, peer: Connection) -> None:
@@ -69,7 +75,7 @@ def serve(config: TransferConfig, num_tokens: int, peer: Connection) -> None:
 def measure(config: TransferConfig, offer: Offer, repeats: int) -> dict[str, object]:
     (memory, blocks), tokens = make_memory(offer.num_tokens), range(offer.num_tokens)
     lanes = StagedReadPool(config, HOST, DEVICE, config.read_bytes)
-    whole = plan_reads(LAYOUT, offer, 0, 1, 0, 1 << 40)
+    whole = plan_reads(memory.slice, offer, 0, 1 << 40)
     pieces = [piece for read in whole for piece in read.pieces]
     num_bytes = sum(length for _, length in pieces)
     raw = MooncakeTransport(config, HOST, may_sleep=False)

@@ -8,7 +8,7 @@ from cluster_api.proto.snapshot_pb2 import Offer, Shard
 from cluster_api.state_writes import StateWrite
 
 BlockIds = tuple[list[int], ...]
-"""For each cache group: its pages from the first token on, or the one block with its state."""
+"""For each cache group, the blocks of `CacheKind.pages`."""
 
 
 @dataclass(frozen=True)

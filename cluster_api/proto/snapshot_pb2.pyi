@@ -48,7 +48,7 @@ class Offer(_message.Message):
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockGroup]: ...
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]:
-        """One for each tensor-parallel rank."""
+        """One for each rank, stage by stage."""
 
     def __init__(
         self,
@@ -78,9 +78,10 @@ class BlockGroup(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     BLOCK_IDS_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
+    """Tokens in a block, over all ranks."""
     @_builtins.property
     def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Pages from the first token on, or the one block that holds a state."""
+        """Pages from the first token on, those of a sliding window, or the one block with a state."""
 
     def __init__(
         self,
@@ -106,19 +107,28 @@ class Shard(_message.Message):
     STRIDES_FIELD_NUMBER: _builtins.int
     ROW_CHECKSUMS_FIELD_NUMBER: _builtins.int
     STATE_CHECKSUMS_FIELD_NUMBER: _builtins.int
+    SPLIT_FIELD_NUMBER: _builtins.int
     endpoint: _builtins.str
     """Mooncake's name for the rank."""
     row_checksums: _builtins.bytes
-    """Little-endian uint64: one for each 64 rows of this part, one for each head of each state."""
+    """Little-endian uint64: one for each 64 rows of this part, one for each head of each state.
+    Rows that differ in kind, or in how they are dealt out, have their checksums one after another.
+    """
     state_checksums: _builtins.bytes
     @_builtins.property
     def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For each region of the layout: its group, its first block's address, and its block stride."""
+        """For each region of the layout: its group, its first block's address, and its block stride.
+        The last two are 0 if another stage has the region.
+        """
 
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def strides(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def split(self) -> Global___Split:
+        """Absent if the engine divides only heads among its ranks."""
+
     def __init__(
         self,
         *,
@@ -128,11 +138,47 @@ class Shard(_message.Message):
         strides: _abc.Iterable[_builtins.int] | None = ...,
         row_checksums: _builtins.bytes = ...,
         state_checksums: _builtins.bytes = ...,
+        split: Global___Split | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["split", b"split"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "endpoint", b"endpoint", "groups", b"groups", "row_checksums", b"row_checksums", "state_checksums", b"state_checksums", "strides", b"strides"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "endpoint", b"endpoint", "groups", b"groups", "row_checksums", b"row_checksums", "split", b"split", "state_checksums", b"state_checksums", "strides", b"strides"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Shard: _TypeAlias = Shard  # noqa: Y015
+
+@_typing.final
+class Split(_message.Message):
+    """Pipeline and decode context parallelism."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_STAGES_FIELD_NUMBER: _builtins.int
+    STAGES_FIELD_NUMBER: _builtins.int
+    NUM_SHARES_FIELD_NUMBER: _builtins.int
+    INTERLEAVE_FIELD_NUMBER: _builtins.int
+    num_stages: _builtins.int
+    interleave: _builtins.int
+    """The tokens that a rank is dealt at a time."""
+    @_builtins.property
+    def stages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each region: the stage that has it, and the ranks among which its rows are dealt out."""
+
+    @_builtins.property
+    def num_shares(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        num_stages: _builtins.int = ...,
+        stages: _abc.Iterable[_builtins.int] | None = ...,
+        num_shares: _abc.Iterable[_builtins.int] | None = ...,
+        interleave: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["interleave", b"interleave", "num_shares", b"num_shares", "num_stages", b"num_stages", "stages", b"stages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Split: _TypeAlias = Split  # noqa: Y015

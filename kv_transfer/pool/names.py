@@ -38,10 +38,6 @@ class PooledSnapshot(NamedTuple):
     is_answer: bool = False
 
 
-def part_name(is_state: bool, num_heads: int, head: int) -> str:
-    return f"{'s' if is_state else 'r'}{head}of{num_heads}"
-
-
 @dataclass(frozen=True)
 class ObjectNames:
     fingerprint: str
@@ -110,7 +106,7 @@ class ObjectNames:
             if part == MARKER and (end := _parse(place)):
                 key = end.key.hex()
                 has_state = all(f"{each}/{place}" in names for each in self.state_parts)
-                if has_state and self._has_rows(key, rows, names, has_rows):
+                if has_state and (not self.row_parts or self._has_rows(key, rows, names, has_rows)):
                     turn, history = turns.get(key, ("", ""))
                     yield PooledSnapshot(
                         end, self.version, _parse(history), turn.startswith("answer")

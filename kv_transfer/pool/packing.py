@@ -1,23 +1,59 @@
 """Between one rank's cache and the pool's objects, a window at a time.
 
-A window is one table of addresses and, on a GPU, one launch, so it takes little of the GIL.
+A window is one table of addresses and, on a GPU, one launch, so it takes little of the GIL. An
+object has every layer and token, so under pipeline or context parallelism several ranks hold
+pieces of it. They take turns at writing such objects, and fetch the other pieces for them.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from kv_transfer.layout import Layout
-from kv_transfer.pool.names import POOL_FORMAT, SPAN_TOKENS, ChainLink, ObjectNames, part_name
+from kv_transfer.kinds import STATE
+from kv_transfer.layout import Layout, Table
+from kv_transfer.pool.names import ChainLink, ObjectNames
 from kv_transfer.pool.objects import TRAILER_BYTES
-from kv_transfer.pool.parts import Family, families
-from kv_transfer.worker.memory import Blocks, CacheMemory
-from kv_transfer.worker.runs import WORD, Runs, Table, copy_units
+from kv_transfer.pool.parts import SPAN, Family, families
+from kv_transfer.slices import Slice
+from kv_transfer.worker.addresses import Blocks, StagedRows
+from kv_transfer.worker.copies import REVERSED, copy_units
+from kv_transfer.worker.memory import CacheMemory
+from kv_transfer.worker.runs import WORD, starts_of, table_of
 
 _BLANK_TRAILER = np.zeros(TRAILER_BYTES, np.uint8)
+
+
+class Objects(NamedTuple):
+    """Some objects of one size, in terms that every rank of an engine understands."""
+
+    family: int
+    heads: range
+    """Of a state, one for each object. Of rows, the one of them all."""
+    num_tokens: int
+    starts: Sequence[int] = ()
+    """Of rows: each object's first unit."""
+    length: int = 1
+    first_unit: int = 0
+    """Units below it are left alone: their pages may be another request's too."""
+
+
+class Pieces(NamedTuple):
+    """One rank's bytes of a window, back to back."""
+
+    copies: Table
+    """Into the window. Sources count from the start of `data`, and targets from the window's."""
+    data: bytes
+
+    def place(self, staged: Tensor) -> None:
+        """`staged` is in host memory."""
+        source = np.frombuffer(self.data, np.uint8)
+        moved = self.copies + np.array([source.ctypes.data, staged.data_ptr(), 0, 0, 0, 0])
+        copy_units(moved, staged.device)
 
 
 @dataclass(frozen=True)
@@ -28,6 +64,9 @@ class Window:
     size: int
     copies: Table
     """For `copy_units`, into the cache. Each source counts from the window's first byte."""
+    objects: Objects | None = None
+    others: Sequence[int] = ()
+    """In a write, the other ranks that hold pieces of it."""
 
     @property
     def staged_bytes(self) -> int:
@@ -38,16 +77,16 @@ class Window:
         copy_units(self._copies_from(staged), staged.device)
 
     def gather(self, staged: Tensor) -> None:
-        copy_units(self._copies_from(staged)[:, [1, 0, 2, 3, 5, 4]], staged.device)
+        copy_units(self._copies_from(staged)[:, REVERSED], staged.device)
 
     def list_pieces(self) -> Table:
         """The address and size of each piece in host memory, in the order in which it is staged."""
         source, target, counts, sizes, source_stride, target_stride = self.copies.T
         rows = np.repeat(np.arange(len(counts)), counts)
-        units = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+        units = np.arange(len(rows)) - starts_of(counts)[rows]
         trailers = np.arange(len(self.names)) * (self.size + TRAILER_BYTES) + self.size
         places = np.concatenate([source[rows] + units * source_stride[rows], trailers])
-        pieces = _table(target[rows] + units * target_stride[rows], sizes[rows])
+        pieces = table_of(target[rows] + units * target_stride[rows], sizes[rows])
         blanks = np.tile([_BLANK_TRAILER.ctypes.data, TRAILER_BYTES], (len(trailers), 1))
         ordered: Table = np.concatenate([pieces, blanks])[np.argsort(places, kind="stable")]
         return ordered
@@ -60,94 +99,132 @@ class Window:
 
 def fit_window_bytes(layout: Layout, wanted_bytes: int) -> int:
     """A window holds at least one object."""
-    span = SPAN_TOKENS[POOL_FORMAT]
-    largest = max(each.head_bytes * (1 if each.is_state else span) for each in families(layout))
+    largest = max(family.max_object_bytes for family in families(layout))
     return max(wanted_bytes - wanted_bytes % WORD, largest + TRAILER_BYTES)
 
 
 class Packing:
-    """Cuts a snapshot into windows. A writer skips heads of which an earlier rank has a replica."""
+    """Cuts a snapshot into the windows that one rank reads, or writes."""
 
     def __init__(self, memory: CacheMemory, names: ObjectNames, window_bytes: int) -> None:
-        self._memory, self._names = memory, names
+        self._memory, self._names, self._own = memory, names, memory.slice
         self._families = families(memory.layout)
         self._window_bytes = fit_window_bytes(memory.layout, window_bytes)
-        self._widths = np.array([region.head_bytes for region in memory.layout.regions], np.int64)
-        self._offsets = np.zeros_like(self._widths)
+        self._offsets = np.zeros_like(memory.layout.head_bytes)
         """For each region, where it lies within one unit of its family's objects."""
         for family in self._families:
-            widths = self._widths[family.regions]
-            self._offsets[family.regions] = widths.cumsum() - widths
+            self._offsets[family.regions] = starts_of(memory.layout.head_bytes[family.regions])
+        self._writers = [self._find_writers(family) for family in self._families]
 
     def state_windows(self, end: ChainLink, blocks: Blocks, is_write: bool) -> Iterator[Window]:
-        for family in (family for family in self._families if family.is_state):
-            heads, stride = self._heads(family, is_write), family.head_bytes + TRAILER_BYTES
-            runs, step = _of(family, self._memory.state_runs(blocks)), self._window_bytes // stride
-            for first in range(0, len(heads), step):
-                parts = [part_name(True, family.num_heads, h) for h in heads[first : first + step]]
-                source, target = self._offsets[runs.region], runs.address + first * runs.unit_bytes
-                copies = _table(
-                    source, target, len(parts), runs.unit_bytes, stride, runs.unit_bytes
-                )
-                yield Window([self._names.of(p, end) for p in parts], family.head_bytes, copies)
+        """All that serves only the position `end`: recurrent states and sliding windows."""
+        for index, family in enumerate(self._families):
+            heads = _heads_of(self._own, family)
+            if family.kind == STATE:
+                step = self._window_bytes // (family.head_bytes + TRAILER_BYTES)
+                for turn, first in enumerate(range(0, len(heads), step)):
+                    if self._is_own(index, turn, is_write):
+                        batch = heads[first : first + step]
+                        names = [self._names.of(family.part(head), end) for head in batch]
+                        objects = Objects(index, batch, end.num_tokens)
+                        yield self._window(names, objects, blocks, is_write)
+            elif not family.kind.is_prefix:
+                tokens = family.kind.tokens(end.num_tokens)
+                for head in heads:
+                    for turn, part in enumerate(family.parts(head)):
+                        if self._is_own(index, turn, is_write):
+                            span, one = tokens[turn * SPAN :][:SPAN], range(head, head + 1)
+                            objects = Objects(index, one, end.num_tokens, [span.start], len(span))
+                            names = [self._names.of(part, end)]
+                            yield self._window(names, objects, blocks, is_write)
 
     def row_windows(
         self, links: Sequence[ChainLink], blocks: Blocks, is_write: bool, first_row: int = 0
     ) -> Iterator[Window]:
-        """Rows below `first_row` are left alone: their pages may be another request's too."""
+        """Rows below `first_row` are left alone."""
         span = self._names.span_tokens
-        for family in (family for family in self._families if not family.is_state):
-            heads = self._heads(family, is_write)
-            if not (heads and links):
-                continue
-            tokens = range(first_row, links[-1].num_tokens)
-            runs = _of(family, self._memory.row_runs(blocks, tokens))
-            for length, alike in groupby(links, lambda link: link.num_tokens % span or span):
-                group, size = list(alike), length * family.head_bytes
-                step = self._window_bytes // (size + TRAILER_BYTES)
+        for index, family, own_links in self._row_links(links, is_write):
+            unit = family.kind.unit_tokens
+            for num_rows, alike in groupby(own_links, lambda link: link.num_tokens % span or span):
+                group, length = list(alike), -(-num_rows // unit)
+                step = self._window_bytes // (length * family.head_bytes + TRAILER_BYTES)
                 for batch in (group[first : first + step] for first in range(0, len(group), step)):
-                    starts = np.array([link.num_tokens - length for link in batch], np.int64)
-                    for own, head in enumerate(heads):
-                        part = part_name(False, family.num_heads, head)
-                        copies = self._row_copies(family, runs, starts, length, own)
-                        yield Window([self._names.of(part, link) for link in batch], size, copies)
+                    starts = [(link.num_tokens - num_rows) // unit for link in batch]
+                    place = batch[-1].num_tokens, starts, length, first_row // unit
+                    for head in _heads_of(self._own, family):
+                        names = [self._names.of(family.part(head), link) for link in batch]
+                        objects = Objects(index, range(head, head + 1), *place)
+                        yield self._window(names, objects, blocks, is_write)
 
-    def written_row_parts(self) -> list[str]:
+    def written_rows(self, links: Sequence[ChainLink]) -> dict[str, ChainLink]:
+        """The objects of rows that are this rank's to write, by name."""
+        return {
+            self._names.of(family.part(head), link): link
+            for _, family, own_links in self._row_links(links, is_write=True)
+            for link in own_links
+            for head in _heads_of(self._own, family)
+        }
+
+    def take_pieces(self, objects: Objects, blocks: Blocks) -> Pieces:
+        """For the rank that writes these objects. Waits for the current stream."""
+        staged, cached, counts, sizes, staged_stride, cached_stride = self._copies(
+            objects, blocks, is_write=True
+        ).T
+        device, offsets = self._memory.device, starts_of(counts * sizes)
+        packed = torch.empty(int((counts * sizes).sum()), dtype=torch.uint8, device=device)
+        targets = offsets + packed.data_ptr()
+        copy_units(table_of(cached, targets, counts, sizes, cached_stride, sizes), device)
+        copies = table_of(offsets, staged, counts, sizes, sizes, staged_stride)
+        return Pieces(copies, packed.cpu().numpy().tobytes())
+
+    def _row_links(
+        self, links: Sequence[ChainLink], is_write: bool
+    ) -> Iterator[tuple[int, Family, list[ChainLink]]]:
+        span = self._names.span_tokens
+        for index, family in enumerate(self._families):
+            if family.kind.is_prefix:
+                own = [
+                    e for e in links if self._is_own(index, (e.num_tokens - 1) // span, is_write)
+                ]
+                yield index, family, own
+
+    def _is_own(self, family: int, turn: int, is_write: bool) -> bool:
+        writers = self._writers[family]
+        return not is_write or (bool(writers) and writers[turn % len(writers)] == self._own.rank)
+
+    def _find_writers(self, family: Family) -> list[int]:
+        """The ranks that hold this rank's heads of a family, without replicas."""
+        heads = _heads_of(self._own, family)
         return [
-            part_name(False, family.num_heads, head)
-            for family in self._families
-            if not family.is_state
-            for head in self._heads(family, is_write=True)
+            each.rank
+            for each in self._own.of_ranks
+            if _heads_of(each, family) == heads and each.is_original[family.regions].any()
         ]
 
-    def _row_copies(
-        self, family: Family, runs: Runs, starts: Table, length: int, own: int
-    ) -> Table:
-        """One copy for each overlap of a run with an object, which has `length` rows."""
-        ends = runs.first_unit + runs.num_units
-        (near,) = np.nonzero((ends > starts[0]) & (runs.first_unit < starts[-1] + length))
-        firsts = np.maximum(runs.first_unit[near], starts[:, None])
-        counts = np.minimum(ends[near], starts[:, None] + length) - firsts
-        overlaps = objects, columns = np.nonzero(counts > 0)
-        region, first_unit, address, _, unit_bytes = (column[near[columns]] for column in runs)
-        pitch, widths, firsts = family.head_bytes, self._widths[region], firsts[overlaps]
-        source = objects * (length * pitch + TRAILER_BYTES) + self._offsets[region]
-        source += (firsts - starts[objects]) * pitch
-        target = address + (firsts - first_unit) * unit_bytes + own * widths
-        return _table(source, target, counts[overlaps], widths, pitch, unit_bytes)
+    def _window(self, names: list[str], objects: Objects, blocks: Blocks, is_write: bool) -> Window:
+        size = objects.length * self._families[objects.family].head_bytes
+        writers = self._writers[objects.family] if is_write else ()
+        others = [rank for rank in writers if rank != self._own.rank]
+        return Window(names, size, self._copies(objects, blocks, is_write), objects, others)
 
-    def _heads(self, family: Family, is_write: bool) -> range:
-        memory = self._memory
-        region = memory.layout.regions[family.regions[0]]
-        heads = region.heads_of(memory.rank, memory.num_ranks)
-        is_replica = memory.rank > 0 and heads == region.heads_of(memory.rank - 1, memory.num_ranks)
-        return range(0) if is_write and is_replica else heads
-
-
-def _of(family: Family, runs: Runs) -> Runs:
-    is_own = np.isin(runs.region, family.regions)
-    return Runs(*(column[is_own] for column in runs))
+    def _copies(self, objects: Objects, blocks: Blocks, is_write: bool) -> Table:
+        family, own, cache = self._families[objects.family], self._own, self._memory.addresses
+        regions = np.array(family.regions)
+        regions = regions[own.is_original[regions] if is_write else own.num_heads[regions] > 0]
+        if family.kind == STATE:
+            runs, stride = cache.state_runs(blocks), family.head_bytes + TRAILER_BYTES
+            chosen = np.searchsorted(runs.region, regions)
+            _, first, address, _, size = (each[chosen] for each in runs)
+            target = address + (objects.heads.start - first) * size
+            return table_of(self._offsets[regions], target, len(objects.heads), size, stride, size)
+        positions = np.add.outer(np.array(objects.starts), np.arange(objects.length)).ravel()
+        indices, ones = np.flatnonzero(positions >= objects.first_unit), np.ones_like(self._offsets)
+        place = self._offsets, ones * family.head_bytes, objects.length, TRAILER_BYTES
+        staged = StagedRows(positions[indices], indices, 1, *place)
+        heads = ones * objects.heads.start, ones
+        return cache.row_copies(regions, heads, staged, blocks, objects.num_tokens)
 
 
-def _table(*columns: Table | int) -> Table:
-    return np.stack(np.broadcast_arrays(*columns), 1)
+def _heads_of(held: Slice, family: Family) -> range:
+    first = int(held.first_heads[family.regions[0]])
+    return range(first, first + int(held.num_heads[family.regions].max()))

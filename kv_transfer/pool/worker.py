@@ -18,10 +18,12 @@ from kv_transfer.pool.client import PoolError, StoreClient
 from kv_transfer.pool.lanes import StagingSlot, WindowLanes
 from kv_transfer.pool.names import MARKER, SPAN_TOKENS, ChainLink, ObjectNames
 from kv_transfer.pool.objects import StoreOutcome
-from kv_transfer.pool.packing import Packing, Window, fit_window_bytes
+from kv_transfer.pool.packing import Objects, Packing, Pieces, Window, fit_window_bytes
 from kv_transfer.pool.parts import names_for
+from kv_transfer.pool.sources import OpenWrites, WriteSource
 from kv_transfer.worker.host_copies import HostCopier
-from kv_transfer.worker.memory import Blocks, CacheMemory
+from kv_transfer.worker.links import RankLinkError, RankLinks
+from kv_transfer.worker.memory import CacheMemory
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,8 @@ logger = logging.getLogger(__name__)
 _FULL_PAUSES_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.4, 0.4, 0.0)
 _NUM_WRITE_LANES = 2
 _LABELS_BYTES = 4096
+# A later stage of a pipeline gets a job only after the steps before it.
+_PIECES_SECONDS = 30.0
 _NO_COPIES = np.empty((0, 6), np.int64)
 
 
@@ -46,8 +50,11 @@ class PoolWorker:
         fingerprint: str,
         on_progress: Callable[[], None],
         host_copier: HostCopier | None = None,
+        links: RankLinks | None = None,
     ) -> None:
+        """`links` is needed if ranks divide layers or tokens."""
         self.memory, self._on_progress, self._host_copier = memory, on_progress, host_copier
+        self._links, self._writes = links, OpenWrites()
         self._names = names_for(memory.layout, fingerprint)
         self._window_bytes = size = fit_window_bytes(memory.layout, config.pool.window_bytes)
         num_cores = len(os.sched_getaffinity(0))
@@ -67,12 +74,17 @@ class PoolWorker:
         self._readers = WindowLanes(slots[_NUM_WRITE_LANES:], memory.device, priority=-1)
         self._jobs: queue.SimpleQueue[tuple[PoolJob, torch.cuda.Event | None]] = queue.SimpleQueue()
         self._reports: queue.SimpleQueue[PoolReport] = queue.SimpleQueue()
+        if links:
+            links.serve("pieces", self._take_pieces)
         threading.Thread(target=self._work, name="baton-pool", daemon=True).start()
 
     def submit(self, jobs: Iterable[PoolJob]) -> None:
         """From the model's thread, once the step that completes their blocks is queued."""
         for job in jobs:
-            self._jobs.put((job, self._record_event()))
+            queued = self._record_event()
+            if isinstance(job, PoolWrite):
+                self._writes.add(WriteSource(job, queued, self.memory, self._host_copier))
+            self._jobs.put((job, queued))
 
     def take_reports(self) -> list[PoolReport]:
         return [self._reports.get() for _ in range(self._reports.qsize())]
@@ -128,7 +140,7 @@ class PoolWorker:
                 if queued is not None:
                     queued.synchronize()
                 moved_bytes = self._run(job)
-            except PoolError as failure:
+            except (PoolError, RankLinkError) as failure:
                 error = str(failure)
             except Exception as failure:
                 logger.exception("a pool job failed")
@@ -172,22 +184,22 @@ class PoolWorker:
 
     def _write(self, job: PoolWrite) -> int:
         end, names = ChainLink(job.num_tokens, job.key, job.chain[-1]), self._names
-        memory, blocks = self._find_source(job)
-        packing = Packing(memory, names, self._window_bytes)
-        links, parts = names.row_links(end, job.chain), packing.written_row_parts()
-        rows = [names.of(part, link) for link in links for part in parts]
+        source = self._writes.get(job.id, 0.0)
+        packing, blocks = Packing(source.memory, names, self._window_bytes), source.blocks
+        written = packing.written_rows(names.row_links(end, job.chain))
+        rows = list(written)
         states = list(packing.state_windows(end, blocks, is_write=True))
         heads = [name for window in states for name in window.names]
         wanted = heads + rows
         held = set(compress(wanted, self.client.call("exist", wanted))) if wanted else set()
-        lacking = [link for link in links if any(names.of(p, link) not in held for p in parts)]
+        lacking = sorted({link for name, link in written.items() if name not in held})
         states = [window for window in states if not held.issuperset(window.names)]
         span = names.span_tokens
         first_row = (lacking[0].num_tokens - 1) // span * span if lacking else job.num_tokens
-        if job.on_host and (states or lacking):
-            self._check_host_copy(job, first_row)
+        if (states or lacking) and not source.is_sound(first_row):
+            raise PoolError(StoreOutcome.REJECTED)
         windows = chain(packing.row_windows(lacking, blocks, True, first_row), states)
-        write_window = partial(self._write_window, job.writer, memory.device)
+        write_window = partial(self._write_window, source, first_row)
         moved_bytes = self._writers.move(write_window, windows)
         if self.memory.rank == 0:
             self._put(list(job.labels), 0, 0, job.writer)
@@ -198,37 +210,42 @@ class PoolWorker:
                 raise PoolError(StoreOutcome.MISSING)
         return moved_bytes
 
-    def _find_source(self, job: PoolWrite) -> tuple[CacheMemory, Blocks]:
-        if not (job.on_host and self._host_copier):
-            return self.memory, job.blocks
-        slots: list[list[int]] = [[] for _ in job.blocks]
-        for copy in job.on_host:
-            slots[copy.group].append(copy.slots[self.memory.rank % len(copy.slots)])
-        return self._host_copier.host.as_cache(), slots
-
-    def _check_host_copy(self, job: PoolWrite, first_row: int) -> None:
-        """Or a damaged copy would get a sound digest."""
-        memory = self.memory
-        first_pages = {
-            memory.groups[i]: first_row // memory.views[i].shape[1] for i in memory.layout.rows
-        }
-        copies = [copy for copy in job.on_host if copy.page >= first_pages.get(copy.group, 0)]
-        if self._host_copier and not self._host_copier.is_sound(copies, job.num_tokens):
-            logger.warning("checksum mismatch in the host tier; a write to the pool is dropped")
-            raise PoolError(StoreOutcome.REJECTED)
-
     def _write_window(
-        self, writer: str, source: torch.device, window: Window, slot: StagingSlot
+        self, source: WriteSource, first_row: int, window: Window, slot: StagingSlot
     ) -> int:
-        if source.type == "cuda":
-            packed = torch.zeros(window.staged_bytes, dtype=torch.uint8, device=source)
+        device = source.memory.device
+        if device.type == "cuda":
+            packed = torch.zeros(window.staged_bytes, dtype=torch.uint8, device=device)
             window.gather(packed)
             slot.bytes[: window.staged_bytes].copy_(packed, non_blocking=True)
             self.finish_device_work()
+        elif window.others:
+            window.gather(slot.bytes)
         else:
             self.client.fill_buffer(slot.offset, window.list_pieces())
-        self._put(window.names, slot.offset, window.size, writer)
+        if window.others:
+            assert self._links is not None
+            asked = "pieces", source.job.id, window.objects, first_row
+            for pieces in self._links.call(window.others, _PIECES_SECONDS, *asked):
+                if pieces is None:
+                    raise PoolError(StoreOutcome.REJECTED)
+                pieces.place(slot.bytes)
+        self._put(window.names, slot.offset, window.size, source.job.writer)
         return len(window.names) * window.size
+
+    def _take_pieces(self, job_id: int, objects: Objects, first_row: int) -> Pieces | None:
+        """For the rank that writes `objects`. None if the host tier's copy is damaged.
+
+        The blocks are still pinned, since that rank has not reported.
+        """
+        source = self._writes.get(job_id, _PIECES_SECONDS)
+        if source.queued is not None:
+            source.queued.synchronize()
+        if not source.is_sound(first_row):
+            return None
+        with torch.inference_mode():
+            packing = Packing(source.memory, self._names, self._window_bytes)
+            return packing.take_pieces(objects, source.blocks)
 
     def _put(self, names: list[str], offset: int, size: int, writer: str) -> None:
         for seconds in _FULL_PAUSES_SECONDS:

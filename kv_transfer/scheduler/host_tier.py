@@ -216,7 +216,7 @@ class HostTier:
         match, tables = cache.match(snapshot.keys, snapshot.num_tokens), self._tables
         return tuple(
             match.rows.blocks[group][: match.num_rows // size]
-            if match.rows and not tables.is_state[group]
+            if match.rows and tables.kinds[group].is_prefix
             else []
             for group, size in enumerate(tables.block_sizes)
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from cluster_api.state_writes import WriteAbility
+from kv_transfer.kinds import CacheKind
 from kv_transfer.layout import Layout
 from kv_transfer.messages import BlockIds, HostSpec
 from kv_transfer.scheduler.request_state import RequestSnapshotState
@@ -18,7 +19,9 @@ class CacheSpec:
     traits: dict[str, str]
     """Two engines exchange snapshots only if these are equal."""
     num_ranks: int
+    """Over all stages."""
     page_tokens: int
+    """Every cache group has a page's edge at each multiple of this."""
     block_bytes: int
     """Of one block on one rank."""
     is_speculating: bool
@@ -50,8 +53,8 @@ class BlockTables(Protocol):
     """The engine's allocator. A parked block counts as free; a pinned one is never reused."""
 
     block_sizes: list[int]
-    """For each cache group, as is `is_state`."""
-    is_state: list[bool]
+    """For each cache group, as is `kinds`."""
+    kinds: list[CacheKind]
 
     @property
     def num_blocks(self) -> int: ...
@@ -79,11 +82,14 @@ class BlockTables(Protocol):
     def of_request(self, request_id: str, num_tokens: int) -> BlockIds:
         """Where a request's first tokens are. Its state fits only if it stands just there."""
 
-    def copy_states(self, blocks: BlockIds) -> bool:
-        """Point `blocks` at copies of their states, made before the step runs, if there is room."""
+    def copy_states(self, blocks: BlockIds, num_tokens: int) -> bool:
+        """Point `blocks` at copies of what the next token would change, if there is room.
+
+        That is their states, and a packed page that is not full. The step copies before it runs.
+        """
 
     def new_states(self) -> list[int] | None:
-        """A block for each group, or 0 for rows, pinned until the step has run. None if full."""
+        """A block for each state, or else 0, pinned until the step has run. None if full."""
 
 
 class SnapshotObserver:

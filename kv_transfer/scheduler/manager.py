@@ -93,7 +93,9 @@ class SnapshotManager:
         """`count_running` gives the number of requests in the engine's running batch."""
         self.spec, self.cache, self._tables = spec, cache, tables
         self._worker_id, self._count_running = worker_id, count_running
-        self._retention, self._has_states = config.retention, any(tables.is_state)
+        self._retention = config.retention
+        self._has_states = not all(kind.is_prefix for kind in tables.kinds)
+        """If so, as with a sliding window too, a snapshot serves only its own position."""
         self.is_speculating = spec.is_speculating
         leases = Leases(config.transfer.lease_seconds, tables.pin, tables.unpin)
         name = fingerprint(spec.traits)
@@ -237,7 +239,7 @@ class SnapshotManager:
     def num_spare_blocks(self) -> int:
         """Left free by prompts and background work, so that they preempt no stream."""
         num_running = self._count_running()
-        return num_running and num_running + len(self._tables.is_state)
+        return num_running and num_running + len(self._tables.kinds)
 
     @property
     def has_spare_memory(self) -> bool:
@@ -444,8 +446,10 @@ class SnapshotManager:
 
     def _rows_of(self, blocks: BlockIds, num_tokens: int) -> BlockIds:
         """The pages of a snapshot's first tokens, without its state."""
-        groups = zip(blocks, self._tables.block_sizes, self._tables.is_state, strict=True)
-        return tuple([] if state else ids[: -(-num_tokens // size)] for ids, size, state in groups)
+        groups = zip(blocks, self._tables.block_sizes, self._tables.kinds, strict=True)
+        return tuple(
+            ids[: -(-num_tokens // size)] if kind.is_prefix else [] for ids, size, kind in groups
+        )
 
     def _can_pin(self, snapshot: Snapshot) -> bool:
         return self._tables.num_free_without(snapshot.block_ids()) >= self.num_spare_blocks
@@ -483,7 +487,7 @@ class SnapshotManager:
                 known.reason = Reason.INTERVAL  # so that it outlasts its turn
             return
         blocks = self._tables.of_request(request_id, start)
-        if self._tables.copy_states(blocks):
+        if self._tables.copy_states(blocks, start):
             self._park(state, start, blocks, state.cuts[start])
 
     def _write_state(self, request_id: str, chunk: range, position: int, reason: Reason) -> None:
@@ -494,7 +498,7 @@ class SnapshotManager:
         running = tables.of_request(request_id, chunk.stop)
         sources = [ids[0] if target else 0 for ids, target in zip(running, targets, strict=True)]
         self._state_writes.append(StateWrite(request_id, position - chunk.start, sources, targets))
-        rows = self._rows_of(running, position)
+        rows = tables.of_request(request_id, position)
         blocks = tuple(
             [target] if target else ids for ids, target in zip(rows, targets, strict=True)
         )

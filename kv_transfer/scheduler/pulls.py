@@ -12,7 +12,6 @@ from cluster_api.keys import CHUNK_TOKENS, floor_to_chunk
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import PullResult
-from kv_transfer.layout import page_runs
 from kv_transfer.messages import BlockIds, PullJob, PullReport, RankResults
 from kv_transfer.scheduler.cache import Match
 from kv_transfer.scheduler.interfaces import BlockTables
@@ -98,10 +97,10 @@ class PullTracker:
         entry.copied = range(num_shared, num_held)
         self._unpin(entry)
         # Or the allocation that follows could evict the very pages that are to be copied.
-        groups = zip(entry.held, self._tables.block_sizes, self._tables.is_state, strict=False)
-        for ids, size, is_state in groups:
-            if not is_state:
-                entry.pinned += [ids[page] for page, _ in page_runs(entry.copied, size)]
+        groups = zip(entry.held, self._tables.block_sizes, self._tables.kinds, strict=False)
+        for ids, size, kind in groups:
+            if kind.is_prefix and entry.copied:
+                entry.pinned += ids[num_shared // size : -(-num_held // size)]
         self._tables.pin(entry.pinned)
         return num_shared
 

@@ -6,8 +6,10 @@ from typing import Any
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, KVCacheBlockCopy
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.core.single_type_kv_cache_manager import DFlashSlidingWindowManager
 
+from cluster_api.state_writes import ANY_STATES, WriteAbility
+from kv_transfer.kinds import STATE, CacheKind, SlidingWindow
 from kv_transfer.messages import BlockIds
 from kv_transfer.scheduler.cache import SnapshotCache
 
@@ -55,11 +57,11 @@ class VllmBlockTables:
     It owns the pool's free queue. Every block is in use, parked or empty, and never two of these.
     """
 
-    def __init__(self, manager: KVCacheManager, half_life: float) -> None:
+    def __init__(self, manager: KVCacheManager, kinds: list[CacheKind], half_life: float) -> None:
         self._manager, self.pool = manager, manager.block_pool
         self._groups = manager.coordinator.single_type_managers
         self.block_sizes: list[int] = [group.block_size for group in self._groups]
-        self.is_state = [isinstance(group, MambaManager) for group in self._groups]
+        self.kinds = kinds
         usable = [block for block in reversed(self.pool.blocks) if not block.is_null]
         self.free = FreeBlockQueue(usable, half_life)
         self._written: list[KVCacheBlock] = []
@@ -94,12 +96,25 @@ class VllmBlockTables:
 
     def num_peak_blocks(self, num_tokens: int) -> int:
         """The most that a prompt holds at once, with a copy of the page that it resumes in."""
-        return sum(
-            _PEAK_STATES + group.num_speculative_blocks if is_state else num_tokens // size + 2
-            for group, size, is_state in zip(
-                self._groups, self.block_sizes, self.is_state, strict=True
-            )
-        )
+        total = 0
+        for group, size, kind in zip(self._groups, self.block_sizes, self.kinds, strict=True):
+            if kind == STATE:
+                total += _PEAK_STATES + group.num_speculative_blocks
+            elif isinstance(kind, SlidingWindow):
+                total += min(num_tokens // size + 2, group.max_admission_blocks_per_request + 1)
+            else:
+                total += num_tokens // size + 2
+        return total
+
+    def fit_write_ability(self, of_model: WriteAbility) -> WriteAbility:
+        """Which snapshots can be taken from inside a chunk, given the recurrent kernel's ability.
+
+        None if a packed page would go on changing, or a draft keeps only a chunk's last window.
+        """
+        has_tail = any(isinstance(group, DFlashSlidingWindowManager) for group in self._groups)
+        if has_tail or any(kind.unit_tokens > 1 for kind in self.kinds):
+            return WriteAbility()
+        return of_model if STATE in self.kinds else ANY_STATES
 
     def num_blocks_of(self, request_id: str) -> int:
         tables = self._manager.coordinator.get_blocks(request_id)
@@ -107,8 +122,8 @@ class VllmBlockTables:
 
     def num_rows_in_use(self, blocks: BlockIds) -> int:
         """Of a snapshot's pages of rows, those that a request or a lease holds."""
-        groups = zip(blocks, self.is_state, strict=False)
-        pages = [page for ids, is_state in groups if not is_state for page in ids]
+        groups = zip(blocks, self.kinds, strict=False)
+        pages = [page for ids, kind in groups if kind.is_prefix for page in ids]
         return len(pages) - sum(map(self.free.parked.__contains__, pages))
 
     def pin(self, block_ids: Iterable[int]) -> None:
@@ -120,23 +135,24 @@ class VllmBlockTables:
     def num_free_without(self, block_ids: Iterable[int]) -> int:
         return self.free.num_free_blocks - sum(map(self.free.parked.__contains__, block_ids))
 
-    def copy_states(self, blocks: BlockIds) -> bool:
-        states = [ids for ids, is_state in zip(blocks, self.is_state, strict=True) if is_state]
-        if self.free.num_free_blocks < len(states):
+    def copy_states(self, blocks: BlockIds, num_tokens: int) -> bool:
+        groups = zip(blocks, self.kinds, strict=True)
+        changing = [ids for ids, kind in groups if kind == STATE or num_tokens % kind.unit_tokens]
+        if self.free.num_free_blocks < len(changing):
             return False
-        for ids in states:
-            self.pin(ids)
+        for ids in changing:
+            self.pin(ids[-1:])
             (target,) = self.pool.get_new_blocks(1)
-            self._copies.append((self.pool.blocks[ids[0]], target))
-            ids[0] = target.block_id
+            self._copies.append((self.pool.blocks[ids[-1]], target))
+            ids[-1] = target.block_id
         return True
 
     def new_states(self) -> list[int] | None:
-        if self.free.num_free_blocks < sum(self.is_state):
+        if self.free.num_free_blocks < self.kinds.count(STATE):
             return None
-        blocks = self.pool.get_new_blocks(sum(self.is_state))
+        blocks = self.pool.get_new_blocks(self.kinds.count(STATE))
         self._written += blocks
-        return [blocks.pop().block_id if is_state else 0 for is_state in self.is_state]
+        return [blocks.pop().block_id if kind == STATE else 0 for kind in self.kinds]
 
     def add_copies_to(self, output: SchedulerOutput) -> list[KVCacheBlock]:
         """Have this step make the copies. Returns the blocks to keep pinned until it has run."""
@@ -150,20 +166,18 @@ class VllmBlockTables:
     def of_request(self, request_id: str, num_tokens: int) -> BlockIds:
         tables = self._manager.coordinator.get_blocks(request_id)
         blocks = []
-        for table, size, is_state in zip(tables, self.block_sizes, self.is_state, strict=True):
-            last = (num_tokens - 1) // size
-            blocks.append([block.block_id for block in table[last if is_state else 0 : last + 1]])
+        for table, size, kind in zip(tables, self.block_sizes, self.kinds, strict=True):
+            pages = kind.pages(num_tokens, size)
+            blocks.append([block.block_id for block in table[pages.start : pages.stop]])
         return tuple(blocks)
 
     def as_hit(self, blocks: BlockIds, num_tokens: int, with_state: bool) -> KVCacheBlocks:
         """A prefix-cache hit of any length: vLLM copies a partly used block before it writes."""
         tables = []
-        for ids, size, is_state in zip(blocks, self.block_sizes, self.is_state, strict=True):
-            num_columns = -(-num_tokens // size)
-            table = [self.pool.blocks[block_id] for block_id in ids[:num_columns]]
-            if is_state:
-                table = [self.pool.null_block] * (num_columns - 1) + table if with_state else []
-            tables.append(table)
+        for ids, size, kind in zip(blocks, self.block_sizes, self.kinds, strict=True):
+            pages = kind.pages(num_tokens, size) if kind.is_prefix or with_state else range(0)
+            table = [self.pool.blocks[block_id] for block_id in ids[: len(pages)]]
+            tables.append([self.pool.null_block] * pages.start + table)
         return self._manager.create_kv_cache_blocks(tuple(tables))
 
 

@@ -7,7 +7,7 @@ import torch
 from vllm._custom_ops import swap_blocks_batch
 from vllm.config import VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -19,10 +19,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.request import Request
 
 from cluster_api.config import Config
+from kv_transfer.kinds import CacheKind
 from kv_transfer.layout import Layout, fingerprint
 from kv_transfer.messages import HostSpec, RankJobs, RankResults
 from kv_transfer.scheduler.manager import SnapshotManager
-from kv_transfer.vllm_adapter.regions import cache_memory
+from kv_transfer.vllm_adapter.regions import cache_memory, group_kinds
 from kv_transfer.vllm_adapter.traits import engine_traits
 from kv_transfer.worker.connector_worker import SnapshotConnectorWorker
 from kv_transfer.worker.host_memory import HostMemory
@@ -48,6 +49,8 @@ class SnapshotHandshakeMetadata(KVConnectorHandshakeMetadata):
     layout: Layout
     traits: dict[str, str]
     host: HostSpec
+    kinds: list[CacheKind]
+    """For each cache group."""
 
 
 def baton_config(vllm_config: VllmConfig) -> Config:
@@ -55,10 +58,13 @@ def baton_config(vllm_config: VllmConfig) -> Config:
 
 
 def _all_gather(value: Any) -> list[Any]:
-    group = get_tp_group()
-    values = [value] * group.world_size
-    if group.world_size > 1:
-        torch.distributed.all_gather_object(values, value, group=group.cpu_group)
+    """Over this engine's ranks. vLLM's world group would have other data-parallel ranks too."""
+    values = [value]
+    for group in (get_tp_group(), get_pp_group()):
+        parts = [values] * group.world_size
+        if group.world_size > 1:
+            torch.distributed.all_gather_object(parts, values, group=group.cpu_group)
+        values = [each for part in parts for each in part]
     return values
 
 
@@ -76,7 +82,9 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
         """A token's heads lie together, so a range of rows is one piece. MLA has one head."""
-        return None if vllm_config.model_config.use_mla else "LBNHC"
+        speculation = vllm_config.speculative_config
+        models = vllm_config.model_config, speculation and speculation.draft_model_config
+        return None if all(model.use_mla for model in models if model) else "LBNHC"
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> KVCacheAccess:
@@ -90,12 +98,15 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_kv_cache_ready(self) -> None:
         config = baton_config(self._vllm_config)
-        memory = cache_memory(self._vllm_config, self._kv_cache_config, self._tensors)
+        tp_group, cache_config = get_tp_group(), self._kv_cache_config
+        rank = get_pp_group().rank_in_group * tp_group.world_size + tp_group.rank_in_group
+        memory = cache_memory(self._vllm_config, cache_config, self._tensors, rank, _all_gather)
         traits = engine_traits(self._vllm_config, config.worker.weights_id) | memory.layout.traits()
         host = HostMemory(config.host_cache, memory, _all_gather)
-        self._handshake = SnapshotHandshakeMetadata(memory.layout, traits, host.spec)
+        kinds = group_kinds(memory)
+        self._handshake = SnapshotHandshakeMetadata(memory.layout, traits, host.spec, kinds)
         self.worker = SnapshotConnectorWorker(
-            config, memory, fingerprint(traits), host, swap_blocks_batch
+            config, memory, fingerprint(traits), host, swap_blocks_batch, _all_gather
         )
 
     def get_handshake_metadata(self) -> SnapshotHandshakeMetadata:

@@ -13,36 +13,44 @@ import torch
 from numpy.typing import NDArray
 
 from cluster_api.keys import CHUNK_TOKENS
-from kv_transfer.worker.runs import WORD, Runs, Table, host_words
+from kv_transfer.layout import Table
+from kv_transfer.slices import Spread, Strand
+from kv_transfer.worker.copies import host_words
+from kv_transfer.worker.reads import chunk_units
+from kv_transfer.worker.runs import WORD, Runs, starts_of, table_of
 
 Sums = NDArray[np.uint64]
 
 
-def row_checksums(runs: Runs, tokens: range, device: torch.device) -> Sums:
-    """One for each chunk of `tokens`, which starts at a chunk's edge."""
-    num_chunks = -(-len(tokens) // CHUNK_TOKENS)
-    return _add_up(runs, runs.first_unit - tokens.start, CHUNK_TOKENS, num_chunks, device)
+def row_checksums(runs: Runs, strand: Strand, units: range, device: torch.device) -> Sums:
+    """One for each chunk of `units`. Over all shares they add up to an undivided cache's."""
+    chunk, spread = chunk_units(strand.kind), strand.spread
+    numbers = spread.positions(runs.first_unit) - units.start
+    return _add_up(runs, numbers, chunk, -(-len(units) // chunk), device, spread)
 
 
 def state_checksums(runs: Runs, key: bytes, device: torch.device) -> Sums:
     """One for each head. With the key mixed in, one request's state never passes as another's."""
-    numbers = np.cumsum(runs.num_units) - runs.num_units
-    sums = _add_up(runs, numbers, 1, int(runs.num_units.sum()), device)
+    numbers = starts_of(runs.num_units)
+    sums = _add_up(runs, numbers, 1, int(runs.num_units.sum()), device, Spread())
     return sums + np.uint64(int.from_bytes(key[:8], "little"))
 
 
-def block_checksums(runs: Runs, owners: Table, device: torch.device) -> Sums:
-    """One for each block. `owners` numbers each run's block, from 0 and without a gap."""
-    num_blocks, num_chunks = int(owners.max()) + 1, -(-int(runs.num_units.max()) // CHUNK_TOKENS)
+def block_checksums(runs: Runs, owners: Table, num_blocks: int, device: torch.device) -> Sums:
+    """One for each block. `owners` numbers each run's block."""
+    num_chunks = -(-int(runs.num_units.max(initial=1)) // CHUNK_TOKENS)
     numbers = owners * num_chunks * CHUNK_TOKENS
-    sums = _add_up(runs, numbers, CHUNK_TOKENS, num_blocks * num_chunks, device)
+    sums = _add_up(runs, numbers, CHUNK_TOKENS, num_blocks * num_chunks, device, Spread())
     totals: Sums = sums.reshape(num_blocks, num_chunks).sum(axis=1, dtype=np.uint64)
     return totals
 
 
-def _add_up(runs: Runs, numbers: Table, group: int, num_totals: int, device: torch.device) -> Sums:
-    places = (runs.region + 1 << 32) + runs.first_unit
-    table = np.stack([runs.address, runs.num_units, runs.unit_bytes // WORD, places, numbers], 1)
+def _add_up(
+    runs: Runs, numbers: Table, group: int, num_totals: int, device: torch.device, spread: Spread
+) -> Sums:
+    places = (runs.region + 1 << 32) + spread.positions(runs.first_unit)
+    turn = runs.first_unit % spread.interleave, spread.interleave, spread.period - spread.interleave
+    table = table_of(runs.address, runs.num_units, runs.unit_bytes // WORD, places, numbers, *turn)
     if len(table) and device.type == "cuda":
         from kv_transfer.worker.kernels import add_up
 
@@ -53,15 +61,18 @@ def _add_up(runs: Runs, numbers: Table, group: int, num_totals: int, device: tor
 def add_up_on_host(table: Table, group: int, num_totals: int) -> Sums:
     """The reference that the GPU's kernel is tested against.
 
-    Each row is a run's address, units and words, and its first unit's place and number among all
-    units. Every `group` consecutive numbers share a total.
+    Each row is a run's address, units and words; its first unit's place, number among all units,
+    and phase; an interleave; and the gap that follows each interleave's worth of units. Every
+    `group` consecutive numbers share a total.
     """
     by_number = np.zeros(num_totals * group, np.uint64)
-    for address, num_units, num_words, place, number in table.tolist():
+    for address, num_units, num_words, place, number, phase, interleave, gap in table.tolist():
         words = host_words(address, num_units, num_words * WORD, num_words * WORD)
         products = np.einsum("uw,w->u", words, _word_weights(num_words))
-        places = np.arange(place, place + num_units, dtype=np.uint64)
-        by_number[number : number + num_units] += products * _odd_weights(places)
+        offsets = np.arange(num_units)
+        if gap:
+            offsets += (phase + offsets) // interleave * gap
+        by_number[number + offsets] += products * _odd_weights((place + offsets).view(np.uint64))
     totals: Sums = by_number.reshape(-1, group).sum(axis=1, dtype=np.uint64)
     return totals
 

@@ -14,6 +14,7 @@ from kv_transfer.pool.pull import PoolPull
 from kv_transfer.pool.worker import PoolWorker
 from kv_transfer.worker.host_copies import BatchCopy, HostCopier
 from kv_transfer.worker.host_memory import HostMemory
+from kv_transfer.worker.links import AllGather, RankLinks
 from kv_transfer.worker.memory import CacheMemory
 from kv_transfer.worker.pull import PeerPull
 from kv_transfer.worker.read_pool import StagedReadPool
@@ -37,6 +38,7 @@ class SnapshotConnectorWorker:
         fingerprint: str,
         host: HostMemory,
         batch_copy: BatchCopy,
+        all_gather: AllGather,
     ) -> None:
         config = with_nearest_devices(config, memory.device)
         self._memory, self._fingerprint = memory, fingerprint
@@ -50,16 +52,18 @@ class SnapshotConnectorWorker:
         )
         check_own_read(config.transfer, self._server, self._lanes, memory.device)
         self.host_copier = HostCopier(memory, host, batch_copy, self._on_progress)
+        # One for all pulls: torch keeps freed memory apart for each stream.
+        self._stream = torch.cuda.Stream(memory.device, priority=-1) if self._on_gpu else None
+        links = None
+        if memory.num_ranks > 1:
+            links = RankLinks(config.reachable_host, all_gather, self._use_own_stream)
         self._pool: PoolWorker | None = None
         if config.pool.is_used:
             self._pool = PoolWorker(
-                config, memory, fingerprint, self._on_progress, self.host_copier
+                config, memory, fingerprint, self._on_progress, self.host_copier, links
             )
-        # One for all pulls: torch keeps freed memory apart for each stream.
-        self._stream = torch.cuda.Stream(memory.device, priority=-1) if self._on_gpu else None
         if self._on_gpu:
-            placeholder = [[0]] * (max(memory.groups) + 1)
-            memory.copy_rows(placeholder, placeholder, range(1))  # compiles the kernel
+            memory.compile_kernels()
         self._pulls: dict[str, PeerPull | PoolPull] = {}
         self._finished: queue.SimpleQueue[PullReport] = queue.SimpleQueue()
         self._results = RankResults()
@@ -124,13 +128,17 @@ class SnapshotConnectorWorker:
     def _on_gpu(self) -> bool:
         return self._memory.device.type == "cuda"
 
+    def _use_own_stream(self) -> None:
+        if self._stream is not None:
+            torch.cuda.set_device(self._memory.device)
+            torch.cuda.set_stream(self._stream)
+
     def _run(
         self, attempt_id: str, pull: PeerPull | PoolPull, queued: "torch.cuda.Event | None"
     ) -> None:
         try:
-            if queued is not None and self._stream is not None:
-                torch.cuda.set_device(self._memory.device)
-                torch.cuda.set_stream(self._stream)
+            self._use_own_stream()
+            if queued is not None:
                 queued.synchronize()
             with torch.inference_mode():
                 report = pull.run()

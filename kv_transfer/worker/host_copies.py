@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kv_transfer.layout import Table
 from kv_transfer.messages import BlockCopy, HostJob, HostReport
 from kv_transfer.worker.checksums import block_checksums
 from kv_transfer.worker.host_memory import HostMemory
 from kv_transfer.worker.memory import CacheMemory
-from kv_transfer.worker.runs import Runs, Table
+from kv_transfer.worker.runs import Runs
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ BatchCopy = Callable[[Tensor, Tensor, Tensor], None]
 # holds the GIL.
 _SAVE_BATCH_BYTES = 32 << 20
 _RELOAD_BATCH_BYTES = 256 << 20
+
+_HOST = torch.device("cpu")
 
 _Queue = queue.SimpleQueue[tuple[HostJob, "torch.cuda.Event | None"]]
 
@@ -47,14 +50,6 @@ class HostCopier:
         self._cache, self.host = cache, host
         self._batch_copy, self._on_progress = batch_copy, on_progress
         self._on_gpu = cache.device.type == "cuda"
-        regions = zip(cache.layout.regions, cache.views, cache.groups, host.offsets, strict=True)
-        self._regions = np.array(
-            [
-                (group, region.is_state, view.data_ptr(), view.stride(0), *view.shape[1:], offset)
-                for region, view, group, offset in regions
-            ],
-            np.int64,
-        )
         self._reports: queue.SimpleQueue[HostReport] = queue.SimpleQueue()
         self._queues: dict[bool, _Queue] = {True: queue.SimpleQueue(), False: queue.SimpleQueue()}
         for jobs in self._queues.values():
@@ -74,7 +69,7 @@ class HostCopier:
         """Whether these pinned blocks of the tier match their checksums. From any thread."""
         slots = np.array([c.slots[self._cache.rank % len(c.slots)] for c in copies], np.int64)
         runs, owners, on_host = self._locate(copies, slots, num_tokens)
-        sums = block_checksums(runs._replace(address=on_host), owners, torch.device("cpu"))
+        sums = block_checksums(runs._replace(address=on_host), owners, len(copies), _HOST)
         names = np.array([copy.host_block for copy in copies], np.uint64)
         return np.array_equal(sums + names, self.host.checksums[slots])
 
@@ -111,17 +106,17 @@ class HostCopier:
         self.host.wait_for(int(slots.max()))
         started = time.perf_counter()
         runs, owners, on_host = self._locate(copies, slots, job.num_tokens)
-        sizes = runs.num_units * runs.unit_bytes
+        sizes, device = runs.sizes, self._cache.device
         # With the block's id mixed in, what a slot held before never passes.
         names = np.array([copy.host_block for copy in copies], np.uint64)
         bad: list[int] = []
         if job.is_save:
-            self.host.checksums[slots] = block_checksums(runs, owners, self._cache.device) + names
+            self.host.checksums[slots] = block_checksums(runs, owners, len(copies), device) + names
             self._copy(runs.address, on_host, sizes, is_save=True)
         else:
             self._copy(on_host, runs.address, sizes, is_save=False)
             self._cache.clear_page_ends(job.blocks, job.num_tokens)
-            sums = block_checksums(runs, owners, self._cache.device) + names
+            sums = block_checksums(runs, owners, len(copies), device) + names
             if bad := names[sums != self.host.checksums[slots]].tolist():
                 logger.warning("checksum mismatch in %d blocks of the host tier", len(bad))
         return HostReport(job.id, bad, int(sizes.sum()), time.perf_counter() - started)
@@ -130,17 +125,30 @@ class HostCopier:
         self, copies: Sequence[BlockCopy], slots: Table, num_tokens: int
     ) -> tuple[Runs, Table, Table]:
         """The runs in the cache, each one's index in `copies`, and its address on the host."""
+        cache, own = self._cache.addresses, self._cache.slice
+        # For each region: the indices of its units, and the page that its first block holds.
+        starts, stops, first_pages = np.zeros((3, len(cache.groups)), np.int64)
+        stops[own.states] = own.num_heads[own.states]
+        for kind, spread, members in own.strands:
+            used = spread.within(kind.units(range(num_tokens), num_tokens))
+            starts[list(members)], stops[list(members)] = used.start, used.stop
+            if not kind.is_prefix:
+                first_pages[list(members)] = [cache.first_page(i, num_tokens) for i in members]
         groups, pages, blocks = np.array([copy[:3] for copy in copies], np.int64).T
-        owners, regions = np.nonzero(groups[:, None] == self._regions[:, 0])
-        _, is_state, address, stride, size, unit, offset = self._regions[regions].T
-        first = pages[owners] * size
-        num_units = np.where(is_state, size, np.minimum(size, num_tokens - first))
-        runs = Runs(regions, first, address + blocks[owners] * stride, num_units, unit)
-        return runs, owners, self.host.address + slots[owners] * self.host.spec.slot_bytes + offset
+        owners, regions = np.nonzero(groups[:, None] == cache.groups)
+        size, unit = cache.page_units[regions], own.unit_bytes[regions]
+        edges = (first_pages[regions] + pages[owners]) * size
+        firsts = np.maximum(edges, starts[regions])
+        counts, skipped = np.minimum(edges + size, stops[regions]) - firsts, (firsts - edges) * unit
+        address = cache.starts[regions] + blocks[owners] * cache.strides[regions] + skipped
+        on_host = slots[owners] * self.host.spec.slot_bytes + self.host.offsets[regions] + skipped
+        kept = counts > 0
+        runs = Runs(*(column[kept] for column in (regions, firsts, address, counts, unit)))
+        return runs, owners[kept], self.host.address + on_host[kept]
 
     def _copy(self, sources: Table, targets: Table, sizes: Table, is_save: bool) -> None:
         """Returns when the bytes have arrived."""
-        if not self._on_gpu:
+        if not (self._on_gpu and len(sizes)):
             for source, target, size in np.stack([sources, targets, sizes], 1).tolist():
                 ctypes.memmove(target, source, size)
             return

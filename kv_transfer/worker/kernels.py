@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kv_transfer.worker.runs import Table
+from kv_transfer.layout import Table
 
 _BLOCK_WORDS = 256
 _MAX_SPANS = 32768  # a grid's second axis ends at 65,535
@@ -26,7 +26,7 @@ def _odd_weights(counters):
 
 @triton.jit
 def _add_unit(table, totals, GROUP: tl.constexpr, BLOCK: tl.constexpr):
-    unit, span = tl.program_id(0).to(tl.int64), table + 5 * tl.program_id(1)
+    unit, span = tl.program_id(0).to(tl.int64), table + 8 * tl.program_id(1)
     if unit < tl.load(span + 1):
         num_words = tl.load(span + 2)
         words = tl.load(span).to(tl.pointer_type(tl.uint64)) + unit * num_words
@@ -35,8 +35,9 @@ def _add_unit(table, totals, GROUP: tl.constexpr, BLOCK: tl.constexpr):
             at = start + tl.arange(0, BLOCK)
             sums += tl.load(words + at, mask=at < num_words, other=0) * _odd_weights(at)
             start += BLOCK
-        total = tl.sum(sums) * _odd_weights(tl.load(span + 3) + unit)
-        slot = (tl.load(span + 4) + unit) // GROUP
+        offset = unit + (tl.load(span + 5) + unit) // tl.load(span + 6) * tl.load(span + 7)
+        total = tl.sum(sums) * _odd_weights(tl.load(span + 3) + offset)
+        slot = (tl.load(span + 4) + offset) // GROUP
         tl.atomic_add(totals + slot, total.to(tl.int64, bitcast=True), sem="relaxed")
 
 
@@ -64,7 +65,7 @@ def add_up(table: Table, group: int, num_totals: int, device: torch.device) -> T
 
 
 def copy(table: Table, device: torch.device) -> None:
-    """See `runs.copy_units`."""
+    """See `copies.copy_units`."""
     for part in _parts(table, device):
         _copy_unit[int(table[:, 2].max()), len(part)](part, _BLOCK_WORDS, num_warps=1)
 

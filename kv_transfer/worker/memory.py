@@ -1,29 +1,20 @@
 """One rank's cache, addressed by region, token and head."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cluster_api.proto.snapshot_pb2 import Shard
-from kv_transfer.layout import Layout, overlap, page_runs
+from kv_transfer.layout import Layout
+from kv_transfer.slices import Slice, Split
+from kv_transfer.worker.addresses import Blocks, CacheAddresses, StagedRows
 from kv_transfer.worker.checksums import Sums, row_checksums, state_checksums
-from kv_transfer.worker.reads import Cell
-from kv_transfer.worker.runs import Runs, Table, copy_units
-
-Blocks = Sequence[Sequence[int]]
-"""For each cache group: its pages from the first token on, or the one block with its state."""
-
-
-class _Geometry(NamedTuple):
-    address: int
-    block_stride: int
-    num_units: int
-    unit_bytes: int
+from kv_transfer.worker.copies import copy_units
+from kv_transfer.worker.reads import Content
+from kv_transfer.worker.runs import table_of
 
 
 @dataclass(frozen=True)
@@ -36,112 +27,94 @@ class CacheMemory:
     layout: Layout
     rank: int
     num_ranks: int
+    """Over all stages, as is `rank`."""
     views: list[Tensor]
-    """For each region, its bytes as [block, unit, byte]."""
+    """For each region, its bytes as [block, unit, byte]. Empty if another stage has it."""
     groups: list[int]
     """For each region, the cache group whose blocks it uses."""
+    split: Split = Split()  # noqa: RUF009
 
     @property
     def device(self) -> torch.device:
         return self.views[0].device
 
+    @cached_property
+    def slice(self) -> Slice:
+        return Slice(self.layout, self.rank, self.num_ranks, self.split)
+
+    @cached_property
+    def addresses(self) -> CacheAddresses:
+        rows = [(view.data_ptr(), view.stride(0), view.shape[1]) for view in self.views]
+        columns = np.array(rows, np.int64).T * (self.slice.num_heads > 0)
+        return CacheAddresses(self.slice, np.array(self.groups, np.int64), *columns)
+
     def allocations(self) -> dict[int, int]:
         """The address and size of each allocation behind the views."""
-        storages = (view.untyped_storage() for view in self.views)
+        storages = (view.untyped_storage() for view in self.views if view.numel())
         return {storage.data_ptr(): storage.nbytes() for storage in storages}
 
-    def row_runs(self, blocks: Blocks, tokens: range) -> Runs:
-        """By region, and then by page."""
-        pages_of: dict[int, Table] = {}
-        tables = []
-        for index in self.layout.rows:
-            (address, stride, size, unit), group = self._geometry[index], self.groups[index]
-            if group not in pages_of:
-                runs = page_runs(tokens, size)
-                rows = [(blocks[group][p], p * size + r.start, r.start, len(r)) for p, r in runs]
-                pages_of[group] = np.array(rows, np.int64).reshape(-1, 4).T
-            ids, firsts, offsets, counts = pages_of[group]
-            addresses = address + ids * stride + offsets * unit
-            tables.append(np.stack(np.broadcast_arrays(index, firsts, addresses, counts, unit), 1))
-        return Runs.of(np.concatenate(tables) if tables else [])
-
-    def state_runs(self, blocks: Blocks) -> Runs:
-        return Runs.of(
-            [
-                (i, self._heads(i).start, address + blocks[self.groups[i]][0] * stride, size, unit)
-                for i in self.layout.states
-                for address, stride, size, unit in [self._geometry[i]]
-            ]
-        )
-
     def seal(self, endpoint: str, blocks: Blocks, tokens: range, key: bytes | None) -> Shard:
-        """Describe these rows, and the state if `key` names it. Waits for queued GPU work."""
-        shard = Shard(
-            endpoint=endpoint,
-            groups=self.groups,
-            addresses=[each.address for each in self._geometry],
-            strides=[each.block_stride for each in self._geometry],
-        )
+        """Describe these rows, and the rest if `key` names it. Waits for queued GPU work."""
+        shard, sums = self.addresses.to_shard(endpoint), []
         if key is not None:
-            sums = state_checksums(self.state_runs(blocks), key, self.device)
-            shard.state_checksums = sums.tobytes()
-        sums = row_checksums(self.row_runs(blocks, tokens), tokens, self.device)
-        shard.row_checksums = sums.tobytes()
+            runs = self.addresses.state_runs(blocks)
+            shard.state_checksums = state_checksums(runs, key, self.device).tobytes()
+        for strand in self.slice.strands:
+            if strand.kind.is_prefix or key is not None:
+                units = strand.kind.units(tokens, tokens.stop)
+                runs = self.addresses.row_runs(strand, blocks, units, tokens.stop)
+                sums.append(row_checksums(runs, strand, units, self.device).tobytes())
+        shard.row_checksums = b"".join(sums)
         return shard
 
-    def checksums_of(self, cells: Sequence[Cell], staged: Tensor, key: bytes) -> Sums:
-        """Of cells that lie back to back in `staged`: all rows of one range, or all states."""
-        runs = Runs.of(_staged_runs(cells, staged))
-        if self.layout.regions[cells[0].region].is_state:
+    def checksums_of(self, content: Content, staged: Tensor, key: bytes) -> Sums:
+        runs = content.runs._replace(address=content.runs.address + staged.data_ptr())
+        if content.strand is None:
             return state_checksums(runs, key, self.device)
-        return row_checksums(runs, cells[0].units, self.device)
+        return row_checksums(runs, content.strand, content.units, self.device)
 
-    def scatter(self, cells: Sequence[Cell], staged: Tensor, blocks: Blocks) -> None:
-        """Write this rank's heads of the staged cells into `blocks`."""
-        copies = []
-        for cell, (index, _, source, _, pitch) in zip(
-            cells, _staged_runs(cells, staged), strict=True
-        ):
-            region, own = self.layout.regions[index], self._heads(index)
-            if not (heads := overlap(own, cell.heads)):
-                continue
-            target, stride, size, unit = self._geometry[index]
-            pages = blocks[self.groups[index]]
-            source += (heads.start - cell.heads.start) * region.head_bytes
-            target += (heads.start - own.start) * region.head_bytes
-            if region.is_state:
-                copies.append((source, target + pages[0] * stride, len(heads), unit, pitch, unit))
-                continue
-            for page, rows in page_runs(cell.units, size):
-                at = target + pages[page] * stride + rows.start * unit
-                copies.append((source, at, len(rows), len(heads) * region.head_bytes, pitch, unit))
-                source += len(rows) * pitch
-        copy_units(np.array(copies, np.int64), self.device)
+    def scatter(self, content: Content, staged: Tensor, blocks: Blocks, num_tokens: int) -> None:
+        """Write what this rank holds of the staged bytes into `blocks`."""
+        source, runs, strand, units = content
+        starts, own = runs.address + staged.data_ptr(), self.slice
+        if strand is None:
+            held, size = self.addresses.state_runs(blocks), runs.unit_bytes
+            targets = held.address[np.searchsorted(held.region, runs.region)]
+            targets += (runs.first_unit - own.first_heads[runs.region]) * size
+            copy_units(table_of(starts, targets, runs.num_units, size, size, size), self.device)
+            return
+        heads, indices = own.common_heads(source), strand.spread.within(units)
+        addresses = (heads[0] - source.first_heads) * self.layout.head_bytes
+        addresses[runs.region] += starts
+        numbers = np.arange(len(indices))
+        positions = strand.spread.positions(numbers + indices.start)
+        rows = StagedRows(positions, numbers, strand.spread.period, addresses, source.unit_bytes)
+        regions = runs.region[heads[1][runs.region] > 0]
+        copy_units(self.addresses.row_copies(regions, heads, rows, blocks, num_tokens), self.device)
 
     def copy_rows(self, source: Blocks, target: Blocks, tokens: range) -> None:
-        if tokens:
-            old, new = self.row_runs(source, tokens), self.row_runs(target, tokens)
-            columns = old.address, new.address, new.num_units, *[new.unit_bytes] * 3
-            copy_units(np.stack(columns, 1), self.device)
+        """Of the kinds that a longer snapshot contains."""
+        for strand in self.slice.strands:
+            if tokens and strand.kind.is_prefix:
+                place = strand.kind.units(tokens, tokens.stop), tokens.stop
+                old, new = (self.addresses.row_runs(strand, b, *place) for b in (source, target))
+                columns = old.address, new.address, new.num_units, *[new.unit_bytes] * 3
+                copy_units(table_of(*columns), self.device)
 
     def clear_page_ends(self, blocks: Blocks, num_tokens: int) -> None:
         """Kernels read whole pages and mask afterwards, which a stale NaN survives."""
-        for index in self.layout.rows:
-            page, used = divmod(num_tokens, self.views[index].shape[1])
-            if used:
-                self.views[index][blocks[self.groups[index]][page], used:].zero_()
+        for kind, spread, regions in self.slice.strands:
+            used = spread.within(kind.units(range(num_tokens), num_tokens))
+            for index in regions:
+                view, size = self.views[index], self.views[index].shape[1]
+                pages = kind.pages(num_tokens, size * kind.unit_tokens * spread.num_shares)
+                ids = blocks[self.groups[index]]
+                if num_before := used.start - pages.start * size:
+                    view[ids[0], :num_before].zero_()
+                if (num_used := used.stop - pages[-1] * size) < size:
+                    view[ids[len(pages) - 1], num_used:].zero_()
 
-    def _heads(self, index: int) -> range:
-        return self.layout.regions[index].heads_of(self.rank, self.num_ranks)
-
-    @cached_property
-    def _geometry(self) -> list[_Geometry]:
-        return [_Geometry(view.data_ptr(), view.stride(0), *view.shape[1:]) for view in self.views]
-
-
-def _staged_runs(cells: Sequence[Cell], staged: Tensor) -> list[tuple[int, int, int, int, int]]:
-    runs, address = [], staged.data_ptr()
-    for region, units, _, num_bytes in cells:
-        runs.append((region, units.start, address, len(units), num_bytes // len(units)))
-        address += num_bytes
-    return runs
+    def compile_kernels(self) -> None:
+        """On a GPU, by copying a word of vLLM's placeholder block onto itself."""
+        address = int(self.addresses.starts.max())
+        copy_units(table_of(address, address, 1, 8, 8, 8), self.device)

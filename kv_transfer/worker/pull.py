@@ -15,7 +15,7 @@ from kv_transfer.messages import PullJob, PullReport
 from kv_transfer.mooncake.transport import TransferError
 from kv_transfer.worker.memory import CacheMemory
 from kv_transfer.worker.read_pool import StagedReadPool
-from kv_transfer.worker.reads import Read, plan_reads
+from kv_transfer.worker.reads import SnapshotRead, plan_reads
 
 logger = logging.getLogger(__name__)
 
@@ -76,9 +76,8 @@ class PeerPull:
             raise TransferError("the offer skips a part")
 
     def _read_part(self, offer: Offer) -> None:
-        started, memory = time.perf_counter(), self._memory
-        place = memory.rank, memory.num_ranks
-        reads = plan_reads(memory.layout, offer, *place, self._job.copied.stop, self._window_bytes)
+        started = time.perf_counter()
+        reads = plan_reads(self._memory.slice, offer, self._job.copied.stop, self._window_bytes)
         peer = offer.shards[0].endpoint
         futures = [self._lanes.submit(read, partial(self._accept, read), peer) for read in reads]
         wait(futures, return_when=FIRST_EXCEPTION)
@@ -89,19 +88,19 @@ class PeerPull:
             future.result()
         self._moved_bytes += sum(read.num_bytes for read in reads)
 
-    def _accept(self, read: Read, staged: Tensor) -> None:
+    def _accept(self, read: SnapshotRead, staged: Tensor) -> None:
         if self._withdrawn:
             raise TransferError(self._withdrawn)
         staged = staged.to(self._memory.device, non_blocking=True)
         self._verify(read, staged)
-        self._memory.scatter(read.cells, staged, self._job.blocks)
+        self._memory.scatter(read.content, staged, self._job.blocks, self._job.num_tokens)
         self._finish_device_work()
 
-    def _verify(self, read: Read, staged: Tensor) -> None:
-        checksums = self._memory.checksums_of(read.cells, staged, self._job.key)
+    def _verify(self, read: SnapshotRead, staged: Tensor) -> None:
+        checksums = self._memory.checksums_of(read.content, staged, self._job.key)
         if not np.array_equal(checksums, read.checksums):
-            is_state = self._memory.layout.regions[read.cells[0].region].is_state
-            raise TransferError(f"checksum mismatch in the {'state' if is_state else 'rows'}")
+            where = "rows" if read.content.strand else "state"
+            raise TransferError(f"checksum mismatch in the {where}")
 
     def _finish_device_work(self) -> None:
         if self._memory.device.type == "cuda":

@@ -1,4 +1,4 @@
-"""Planning a pull: which bytes one rank reads from which of the source's ranks."""
+"""Planning a pull: which bytes one rank needs from which of the source's ranks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,143 +7,170 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cluster_api.keys import CHUNK_TOKENS, floor_to_chunk
-from cluster_api.proto.snapshot_pb2 import Offer, Shard
-from kv_transfer.layout import Layout, overlap, page_runs
+from cluster_api.keys import CHUNK_TOKENS
+from cluster_api.proto.snapshot_pb2 import Offer
+from kv_transfer.kinds import STATE, CacheKind
+from kv_transfer.layout import Layout, Table
+from kv_transfer.slices import Slice, Spread, Strand
+from kv_transfer.worker.addresses import CacheAddresses
+from kv_transfer.worker.runs import Runs, starts_of, table_of
 
 
-class Cell(NamedTuple):
-    """A run of one region's units: tokens for rows, heads for a state."""
+class Content(NamedTuple):
+    """What a read brings: one source rank's share of some units of a strand, or heads of states."""
 
-    region: int
-    units: range
-    heads: range
-    """The heads that these bytes hold."""
-    num_bytes: int
+    source: Slice
+    runs: Runs
+    """One for each region. Their addresses count from the staging buffer's start."""
+    strand: Strand | None = None
+    units: range = range(0)
 
 
 @dataclass(frozen=True)
 class Read:
-    """One request to Mooncake. Its cells land back to back in a staging buffer."""
+    """One request to Mooncake. Its pieces land back to back in a staging buffer."""
 
     endpoint: str
-    cells: list[Cell]
     pieces: list[tuple[int, int]]
     """Remote addresses and lengths."""
-    checksums: NDArray[np.uint64]
 
     @classmethod
     def of_range(cls, endpoint: str, address: int, num_bytes: int) -> "Read":
         """Plain bytes, which the caller checks."""
-        cell = Cell(0, range(1), range(1), num_bytes)
-        return cls(endpoint, [cell], [(address, num_bytes)], np.empty(0, np.uint64))
+        return cls(endpoint, [(address, num_bytes)])
 
     @property
     def num_bytes(self) -> int:
-        return sum(cell.num_bytes for cell in self.cells)
+        return sum(length for _, length in self.pieces)
+
+
+@dataclass(frozen=True)
+class SnapshotRead(Read):
+    content: Content
+    checksums: NDArray[np.uint64]
+
+
+def chunk_units(kind: CacheKind) -> int:
+    """The units that one checksum covers."""
+    return CHUNK_TOKENS // kind.unit_tokens
 
 
 def min_window_bytes(layout: Layout) -> int:
     """The least that can be checked: a chunk of rows, or one head."""
-    heads = (layout.regions[index].head_bytes for index in layout.states)
-    return max(CHUNK_TOKENS * layout.row_bytes(), *heads, 0)
+    heads = layout.head_bytes[layout.by_kind.get(STATE, [])].tolist()
+    paged = (kind for kind in layout.by_kind if kind != STATE)
+    return int(max([0, *heads, *(chunk_units(kind) * layout.unit_bytes(kind) for kind in paged)]))
 
 
 def plan_reads(
-    layout: Layout, offer: Offer, rank: int, num_ranks: int, first_row: int, window_bytes: int
-) -> list[Read]:
-    """What `rank` lacks of this part, given the rows below `first_row`, a chunk's edge."""
-    tokens = range(max(first_row, offer.first_row), offer.end_row)
-    reads = [
-        read
-        for source in _row_sources(layout, len(offer.shards), rank, num_ranks)
-        for read in _row_reads(layout, offer, source, tokens, window_bytes)
-    ]
+    target: Slice, offer: Offer, first_row: int, window_bytes: int
+) -> list[SnapshotRead]:
+    """What `target` lacks of this part, given the rows below `first_row`, a chunk's edge."""
+    sources, reads = CacheAddresses.of_offer(target.layout, offer), []
+    for rank, strand in _row_sources([source.slice for source in sources], target):
+        spreads = _spreads_needed(sources[rank].slice, strand, target)
+        for units in _windows(sources[rank].slice, strand, offer, first_row, window_bytes):
+            if _has_any(spreads, strand, units):
+                reads.append(_read_rows(sources[rank], strand, offer, units))
     if offer.end_row == offer.num_tokens:
-        for source in range(len(offer.shards)):
-            reads += _state_reads(layout, offer, source, rank, num_ranks, window_bytes)
+        for source in sources:
+            reads += _state_reads(source, offer, target, window_bytes)
     return reads
 
 
-def _row_sources(layout: Layout, num_sources: int, rank: int, num_ranks: int) -> list[int]:
-    """Source ranks that cover this rank's heads. Among replicas, each rank has its own first."""
-    start = rank * num_sources // num_ranks
-    missing = {
-        (i, head) for i in layout.rows for head in layout.regions[i].heads_of(rank, num_ranks)
-    }
-    chosen = []
-    for source in (*range(start, num_sources), *range(start)):
-        held = {
-            (i, h) for i in layout.rows for h in layout.regions[i].heads_of(source, num_sources)
-        }
-        if missing & held:
-            chosen.append(source)
-            missing -= held
+def _row_sources(sources: list[Slice], target: Slice) -> list[tuple[int, Strand]]:
+    """Strands that cover the target's heads. Among replicas, each rank has its own first."""
+    size, chosen = sources[0].stage_size, []
+    start = target.rank % target.stage_size * size // target.stage_size
+    covered: set[tuple[int, int, int]] = set()
+    for source in sorted(sources, key=lambda each: (each.rank - start) % size):
+        firsts, counts = (column.tolist() for column in source.common_heads(target))
+        for strand in source.strands:
+            held = {(i, firsts[i], strand.spread.share) for i in strand.regions if counts[i]}
+            if held - covered:
+                chosen.append((source.rank, strand))
+                covered |= held
     return chosen
 
 
-def _row_reads(
-    layout: Layout, offer: Offer, source: int, tokens: range, window_bytes: int
-) -> Iterator[Read]:
-    shard, num_sources = offer.shards[source], len(offer.shards)
-    checksums = np.frombuffer(shard.row_checksums, "<u8")
-    step = floor_to_chunk(window_bytes // layout.row_bytes(num_sources))
-    for start in range(tokens.start, tokens.stop, step):
-        window = range(start, min(start + step, tokens.stop))
-        cells, pieces = [], []
-        for index in layout.rows:
-            region, group = layout.regions[index], offer.groups[shard.groups[index]]
-            unit = region.unit_bytes(num_sources)
-            cells.append(
-                Cell(index, window, region.heads_of(source, num_sources), len(window) * unit)
-            )
-            for page, rows in page_runs(window, group.block_size):
-                address = _address(shard, index, group.block_ids[page])
-                pieces.append((address + rows.start * unit, len(rows) * unit))
-        first = (start - offer.first_row) // CHUNK_TOKENS
-        expected = checksums[first : first - (-len(window) // CHUNK_TOKENS)]
-        yield Read(shard.endpoint, cells, _merged(pieces), expected)
+def _spreads_needed(source: Slice, strand: Strand, target: Slice) -> set[Spread]:
+    counts = source.common_heads(target)[1]
+    return {target.spread_of(index) for index in strand.regions if counts[index]}
+
+
+def _has_any(spreads: set[Spread], strand: Strand, units: range) -> bool:
+    """Whether one of `spreads` has a unit that the strand has among `units`."""
+    if Spread() in spreads:
+        return True
+    indices = strand.spread.within(units)
+    positions = strand.spread.positions(np.arange(indices.start, indices.stop))
+    return any(spread.has(positions).any() for spread in spreads)
+
+
+def _windows(
+    source: Slice, strand: Strand, offer: Offer, first_row: int, window_bytes: int
+) -> Iterator[range]:
+    """Whole chunks, of which the source's share fits a window and is not empty."""
+    kind, spread, regions = strand
+    units = kind.units(range(max(first_row, offer.first_row), offer.end_row), offer.num_tokens)
+    room = window_bytes // int(source.unit_bytes[list(regions)].sum())
+    while spread.within(units):
+        length = int(spread.positions(spread.count(units.start) + room)) - units.start
+        length -= length % chunk_units(kind)
+        if length <= 0:
+            raise ValueError("a window is smaller than a chunk")
+        if spread.within(units[:length]):
+            yield units[:length]
+        units = units[length:]
+
+
+def _read_rows(source: CacheAddresses, strand: Strand, offer: Offer, units: range) -> SnapshotRead:
+    shard, part = offer.shards[source.slice.rank], range(offer.first_row, offer.end_row)
+    blocks = [group.block_ids for group in offer.groups]
+    remote = source.row_runs(strand, blocks, units, offer.num_tokens)
+    regions, indices = np.array(strand.regions), strand.spread.within(units)
+    sizes = source.slice.unit_bytes[regions]
+    offsets = starts_of(sizes) * len(indices)
+    staged = Runs.of(table_of(regions, indices.start, offsets, len(indices), sizes))
+    first, chunk = 0, chunk_units(strand.kind)
+    for earlier in source.slice.strands[: source.slice.strands.index(strand)]:
+        first -= -len(earlier.kind.units(part, offer.num_tokens)) // chunk_units(earlier.kind)
+    first += (units.start - strand.kind.units(part, offer.num_tokens).start) // chunk
+    checksums = np.frombuffer(shard.row_checksums, "<u8")[first : first - (-len(units) // chunk)]
+    content = Content(source.slice, staged, strand, units)
+    return SnapshotRead(shard.endpoint, _merged(remote.address, remote.sizes), content, checksums)
 
 
 def _state_reads(
-    layout: Layout, offer: Offer, source: int, rank: int, num_ranks: int, window_bytes: int
-) -> Iterator[Read]:
-    shard = offer.shards[source]
-    checksums = np.frombuffer(shard.state_checksums, "<u8")
-    cells: list[Cell] = []
-    pieces: list[tuple[int, int]] = []
-    positions: list[int] = []
-    room, base = window_bytes, 0
-    for index in layout.states:
-        region = layout.regions[index]
-        held = region.heads_of(source, len(offer.shards))
-        wanted = overlap(held, region.heads_of(rank, num_ranks))
-        address = _address(shard, index, offer.groups[shard.groups[index]].block_ids[0])
-        while wanted:
-            if room < region.head_bytes:
-                yield Read(shard.endpoint, cells, _merged(pieces), checksums[positions])
-                cells, pieces, positions, room = [], [], [], window_bytes
-            heads = wanted[: room // region.head_bytes]
-            wanted, skipped = wanted[len(heads) :], heads.start - held.start
-            cells.append(Cell(index, heads, heads, len(heads) * region.head_bytes))
-            pieces.append((address + skipped * region.head_bytes, cells[-1].num_bytes))
-            positions += range(base + skipped, base + skipped + len(heads))
-            room -= cells[-1].num_bytes
-        base += len(held)
-    if cells:
-        yield Read(shard.endpoint, cells, _merged(pieces), checksums[positions])
+    source: CacheAddresses, offer: Offer, target: Slice, window_bytes: int
+) -> Iterator[SnapshotRead]:
+    shard, held = offer.shards[source.slice.rank], source.slice
+    firsts, counts = (column[held.states] for column in held.common_heads(target))
+    counts = counts * held.is_original[held.states]
+    if not counts.any():
+        return
+    runs = source.state_runs([group.block_ids for group in offer.groups])
+    # One entry for each head that is wanted.
+    owners = np.repeat(np.arange(len(counts)), counts)
+    heads = firsts[owners] + np.arange(len(owners)) - starts_of(counts)[owners]
+    skipped, sizes = heads - runs.first_unit[owners], runs.unit_bytes[owners]
+    addresses, ends = runs.address[owners] + skipped * sizes, sizes.cumsum()
+    numbers = starts_of(runs.num_units)[owners] + skipped
+    checksums, start = np.frombuffer(shard.state_checksums, "<u8")[numbers], 0
+    while start < len(owners):
+        limit = ends[start] - sizes[start] + window_bytes
+        part = slice(start, max(start + 1, int(np.searchsorted(ends, limit, "right"))))
+        _, edges, lengths = np.unique(owners[part], return_index=True, return_counts=True)
+        edges += start
+        offsets = starts_of(lengths * sizes[edges])
+        staged = Runs(runs.region[owners[edges]], heads[edges], offsets, lengths, sizes[edges])
+        pieces = _merged(addresses[edges], staged.sizes)
+        yield SnapshotRead(shard.endpoint, pieces, Content(held, staged), checksums[part])
+        start = part.stop
 
 
-def _address(shard: Shard, region: int, block_id: int) -> int:
-    return shard.addresses[region] + block_id * shard.strides[region]
-
-
-def _merged(pieces: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _merged(addresses: Table, sizes: Table) -> list[tuple[int, int]]:
     """Join neighbours: Mooncake moves small pieces at a fraction of its rate."""
-    merged: list[tuple[int, int]] = []
-    for address, length in pieces:
-        if merged and sum(merged[-1]) == address:
-            merged[-1] = (merged[-1][0], merged[-1][1] + length)
-        else:
-            merged.append((address, length))
-    return merged
+    starts = np.flatnonzero(np.append(True, addresses[1:] != (addresses + sizes)[:-1]))
+    lengths = np.add.reduceat(sizes, starts)
+    return list(zip(addresses[starts].tolist(), lengths.tolist(), strict=True))

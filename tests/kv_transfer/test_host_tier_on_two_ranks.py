@@ -2,6 +2,7 @@
 
 import pytest
 
+from kv_transfer.kinds import ROWS
 from tests.support.answers import assert_same, fresh_salt, prompt_of
 from tests.support.rig import ask, open_rig
 
@@ -25,6 +26,6 @@ def test_each_rank_reloads_the_rows_that_the_other_saved(monkeypatch):
 
 
 def slots_per_page(rig):
-    host, is_state = rig.snapshots.spec.host, rig.scheduler.tables.is_state
+    host, kinds = rig.snapshots.spec.host, rig.scheduler.tables.kinds
     assert host.num_sharers == 2
-    return host.slots_per_block[is_state.index(False)]
+    return host.slots_per_block[kinds.index(ROWS)]

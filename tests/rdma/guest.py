@@ -15,6 +15,7 @@ from pathlib import Path
 from cluster_api.config import load_config
 from cluster_api.errors import UserError
 from cluster_api.proto.snapshot_pb2 import BlockGroup, Offer
+from kv_transfer.kinds import ROWS, STATE
 from kv_transfer.mooncake.transport import MooncakeTransport
 from kv_transfer.pool.client import StoreClient
 from kv_transfer.pool.mooncake import connect
@@ -59,7 +60,7 @@ def make_memory(seed):
     from kv_transfer.layout import Layout, Region
     from kv_transfer.worker.memory import CacheMemory
 
-    regions = Region("state", True, "float32", 8, 1 << 15), Region("mla", False, "float32", 1, 512)
+    regions = Region("state", STATE, "float32", 8, 1 << 15), Region("mla", ROWS, "float32", 1, 512)
     torch.manual_seed(seed)
     shapes = (1, 8, 1 << 15), (len(BLOCKS[0]), BLOCK_TOKENS, 512)
     views = [torch.randint(256, shape, dtype=torch.uint8) for shape in shapes]

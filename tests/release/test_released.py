@@ -14,6 +14,7 @@ from gateway.app import build_app
 from gateway.errors import ApiError
 from gateway.frontend import ApiCall
 from gateway.observe import ObserveMiddleware
+from kv_transfer.kinds import ROWS, STATE
 from kv_transfer.layout import Layout, Region, fingerprint
 from tests.release import surface
 
@@ -103,9 +104,9 @@ async def test_released_headers_are_read_and_sent():
 
 LAYOUT = Layout(
     (
-        Region("layers.0.conv", True, "bfloat16", 96, 2304),
-        Region("layers.0.recurrent", True, "float32", 96, 65536),
-        Region("layers.3.mla", False, "bfloat16", 1, 1152),
+        Region("layers.0.conv", STATE, "bfloat16", 96, 2304),
+        Region("layers.0.recurrent", STATE, "float32", 96, 65536),
+        Region("layers.3.mla", ROWS, "bfloat16", 1, 1152),
     )
 )
 

@@ -25,7 +25,7 @@ class FakeBlockTables(Tables):
     def num_free_without(self, block_ids):
         return 50 * self.has_room
 
-    def copy_states(self, blocks):
+    def copy_states(self, blocks, num_tokens):
         blocks[1][0] = next(self._copies)
         return self.has_room
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from cluster_api.config import load_config
 from cluster_api.keys import PrefixKeys, pack_tokens
+from kv_transfer.kinds import ROWS, STATE
 from kv_transfer.layout import Layout, Region
 from kv_transfer.messages import Distrust, PoolWrite, PullJob, Purge
 from kv_transfer.pool.client import PoolError
@@ -20,14 +21,14 @@ BLOCKS = list(range(NUM_PAGES)), [0]
 
 
 def small_layout(state_bytes=24):
-    states = [Region(f"kda{size}", True, "float32", 2, size) for size in (8, state_bytes)]
-    return Layout((*states, *(Region(f"mla{n}", False, "float32", 1, n) for n in (8, 16))))
+    states = [Region(f"kda{size}", STATE, "float32", 2, size) for size in (8, state_bytes)]
+    return Layout((*states, *(Region(f"mla{n}", ROWS, "float32", 1, n) for n in (8, 16))))
 
 
 def known_bytes(layout):
     """For each region, as [block, unit, byte]. The released entries hold these."""
     for index, region in enumerate(layout.regions):
-        units = (1, region.num_heads) if region.is_state else (NUM_PAGES, PAGE_TOKENS)
+        units = (1, region.num_heads) if region.kind == STATE else (NUM_PAGES, PAGE_TOKENS)
         numbers = np.arange(np.prod(units) * region.head_bytes) * 7 + index
         yield (numbers % 251).astype(np.uint8).reshape(*units, -1)
 
@@ -41,7 +42,7 @@ class PoolRank:
 
         config = load_config(None, {"pool.address": address, "pool.list_seconds": 0.2}, {})
         self._known = [torch.from_numpy(each) for each in known_bytes(layout)]
-        groups = [int(region.is_state) for region in layout.regions]
+        groups = [int(region.kind == STATE) for region in layout.regions]
         self._memory = CacheMemory(layout, 0, 1, [each.clone() for each in self._known], groups)
         self._worker = PoolWorker(config, self._memory, fingerprint, lambda: None)
         self._names = names_for(layout, fingerprint)
@@ -84,7 +85,7 @@ class PoolRank:
             return False
         regions = zip(self._memory.layout.regions, self._memory.views, self._known, strict=True)
         for region, view, known in regions:
-            used = slice(None if region.is_state else length)
+            used = slice(None if region.kind == STATE else length)
             assert view.flatten(0, 1)[used].equal(known.flatten(0, 1)[used])
         return True
 

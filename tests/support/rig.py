@@ -18,6 +18,7 @@ from cluster_api.heap import permanent_objects
 from cluster_api.keys import PrefixKeys, pack_tokens
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import Submit
+from kv_transfer.kinds import STATE
 
 _rig = None
 
@@ -235,10 +236,12 @@ class EngineRig:
         for region, view, group in zip(
             memory.layout.regions, memory.views, memory.groups, strict=True
         ):
-            kind = region.name.rpartition(".")[2].partition("_")[0] if region.is_state else "page"
+            kind = (
+                region.name.rpartition(".")[2].partition("_")[0] if region.kind == STATE else "page"
+            )
             if kind == fault:
                 view[blocks[group][0]].zero_()
-            elif fault == "swapped" and region.is_state:
+            elif fault == "swapped" and region.kind == STATE:
                 view[blocks[group][0]] = view[other_blocks[group][0]]
 
     # The pool.

@@ -2,10 +2,12 @@
 
 from collections import Counter
 
+from kv_transfer.kinds import ROWS, STATE
+
 
 class Tables:
     def __init__(self):
-        self.block_sizes, self.is_state = [128, 128], [False, True]
+        self.block_sizes, self.kinds = [128, 128], [ROWS, STATE]
         self.pins = Counter()
 
     def pin(self, block_ids):

@@ -3,6 +3,7 @@
 import pytest
 
 from cluster_api.proto.generation_pb2 import Reuse
+from kv_transfer.kinds import ROWS, STATE
 from tests.support.answers import assert_same, fresh_salt, prompt_of
 from tests.support.rig import ask, key_of
 
@@ -38,7 +39,7 @@ def test_a_reloaded_session_is_exact_and_only_its_new_rows_are_saved(rig):
 
 def damage(rig, is_state):
     tier = rig.worker.host_copier.host.as_cache()
-    index = (tier.layout.states if is_state else tier.layout.rows)[-1]
+    index = tier.layout.by_kind[STATE if is_state else ROWS][-1]
     for snapshot in rig.snapshots.host.cache:
         (slot,) = rig.snapshots.host.slots.slots_of[snapshot.blocks[tier.groups[index]][0]]
         tier.views[index][slot, 0, :8] = 77

@@ -5,32 +5,18 @@ from types import SimpleNamespace
 import pytest
 
 from cluster_api.errors import UserError
+from kv_transfer.kinds import STATE
 from kv_transfer.layout import fingerprint
 from router.workers.fleet import describe_differences
 
 pytestmark = pytest.mark.engine
-
-SPLITS = ["pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"]
 
 
 def start_split_by(rig, field):
     from kv_transfer.vllm_adapter.regions import refuse_inexact_parallelism
 
     assert hasattr(rig.engine.vllm_config.parallel_config, field)
-    parallel = SimpleNamespace(**dict.fromkeys(SPLITS, 1) | {field: 2})
-    refuse_inexact_parallelism(SimpleNamespace(parallel_config=parallel))
-
-
-def start_with_a_sliding_window(rig):
-    from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
-
-    from kv_transfer.vllm_adapter.regions import cache_memory
-
-    layer = {"layer.0": None}
-    group = SimpleNamespace(
-        layer_names=layer, kv_cache_specs=layer, manager_cls=SlidingWindowManager
-    )
-    cache_memory(rig.engine.vllm_config, SimpleNamespace(kv_cache_groups=[group]), layer)
+    refuse_inexact_parallelism(SimpleNamespace(parallel_config=SimpleNamespace(**{field: 2})))
 
 
 def traits_with(rig, field):
@@ -47,22 +33,16 @@ def traits_with(rig, field):
     if field == "dtype":
         config.model_config.dtype = torch.bfloat16
     if field == "cache_dtype":
-        regions = [each if each.is_state else replace(each, dtype="fp8") for each in regions]
+        regions = [each if each.kind == STATE else replace(each, dtype="fp8") for each in regions]
     if field == "cache_layout":
         regions = regions[:-1]
     weights_id = "fine-tuned" if field == "weights" else None
     return engine_traits(config, weights_id) | Layout(tuple(regions)).traits()
 
 
-@pytest.mark.parametrize("field", SPLITS)
-def test_parallelism_that_splits_a_snapshot_is_refused_by_name(rig, field):
-    with pytest.raises(UserError, match=field):
-        rig.call(start_split_by, field)
-
-
-def test_an_unknown_cache_kind_is_refused_by_name(rig):
-    with pytest.raises(UserError, match=r"unknown cache kind in layer\.0.*SlidingWindow"):
-        rig.call(start_with_a_sliding_window)
+def test_prefill_context_parallelism_is_refused_by_name(rig):
+    with pytest.raises(UserError, match="prefill_context_parallel_size"):
+        rig.call(start_split_by, "prefill_context_parallel_size")
 
 
 @pytest.mark.parametrize("field", ["dtype", "weights", "cache_dtype", "cache_layout"])

@@ -236,7 +236,7 @@ def traces_of_vllms_prefix_cache(rig, submit):
     num_held = tables.num_blocks_of(submit.attempt_id)
     rig.finish(submit)
     num_hashed = sum(block.block_hash is not None for block in tables.pool.blocks)
-    num_needed = sum(1 if is_state else 2 for is_state in tables.is_state)
+    num_needed = sum(2 if kind.is_prefix else 1 for kind in tables.kinds)
     return len(request.block_hashes), num_hashed, num_held - num_needed
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from cluster_api.config import Config
 from cluster_api.keys import PrefixKeys, pack_tokens
+from kv_transfer.kinds import ROWS, STATE
 from kv_transfer.layout import Layout
 from kv_transfer.messages import HostReport, HostSpec, RankResults
 from kv_transfer.scheduler.cache import SnapshotCache
@@ -18,7 +19,7 @@ SESSION_TOKENS, SESSION_BLOCKS = 9 * 64, 10
 
 
 class Worker:
-    block_sizes, is_state = (64, 64), (False, True)
+    block_sizes, kinds = (64, 64), (ROWS, STATE)
 
     def __init__(self, num_blocks, num_slots, num_ranks=1):
         self.num_blocks, self.num_ranks, self.pins = num_blocks, num_ranks, Counter()

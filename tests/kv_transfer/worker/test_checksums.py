@@ -4,6 +4,9 @@ import sys
 
 import pytest
 
+from kv_transfer.kinds import ROWS
+from kv_transfer.slices import Spread, Strand
+
 pytestmark = pytest.mark.engine
 
 
@@ -20,10 +23,11 @@ def runs_of(spans):
     return Runs.of([(region, first, data.data_ptr(), *data.shape) for region, first, data in spans])
 
 
-def row_checksums(spans, tokens):
+def row_checksums(spans, tokens, *spread):
     from kv_transfer.worker import checksums
 
-    return checksums.row_checksums(runs_of(spans), tokens, spans[0][2].device)
+    strand = Strand(ROWS, Spread(*spread), ())
+    return checksums.row_checksums(runs_of(spans), strand, tokens, spans[0][2].device)
 
 
 def state_checksums(spans, key):
@@ -38,6 +42,17 @@ def test_row_checksums_do_not_depend_on_pages():
     whole = row_checksums([(3, 64, rows)], tokens)
     assert len(whole) == 4
     assert row_checksums(paged, tokens).tolist() == whole.tolist()
+
+
+@pytest.mark.parametrize("interleave", [1, 3, 64, 96])
+def test_the_checksums_of_all_shares_add_up_to_those_of_undivided_rows(interleave):
+    rows, tokens = random_bytes(600, 48), range(64, 600)
+    total = 0
+    for share in range(4):
+        own = [token for token in range(600) if token // interleave % 4 == share]
+        first = sum(token < tokens.start for token in own)
+        total += row_checksums([(3, first, rows[own[first:]])], tokens, 4, interleave, share)
+    assert total.tolist() == row_checksums([(3, 64, rows[64:])], tokens).tolist()
 
 
 def test_a_flipped_bit_a_swap_or_another_layer_shows_in_its_own_chunk():
@@ -72,9 +87,10 @@ def compare_kernel_with_reference():
     on_device = [data.to(device) for data in on_host]
 
     def table(first, second):
-        return np.array([(first.data_ptr(), 9, 144, 5 << 32, 0), (second.data_ptr(), 3, 513, 7, 6)])
+        dealt = first.data_ptr(), 9, 144, 5 << 32, 0, 2, 3, 6
+        return np.array([dealt, (second.data_ptr(), 3, 513, 7, 6, 0, 1, 0)])
 
-    for group, count in (1, 9), (4, 3):
+    for group, count in (1, 27), (4, 7):
         totals = add_up(table(*on_device), group, count, device)
         assert totals.numpy().tobytes() == add_up_on_host(table(*on_host), group, count).tobytes()
 

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from cluster_api.config.host_cache import HostCacheConfig
+from kv_transfer.kinds import ROWS, STATE
 from kv_transfer.layout import Layout, Region
 from kv_transfer.messages import BlockCopy, HostJob
 from kv_transfer.worker.host_copies import HostCopier
 from kv_transfer.worker.host_memory import HostMemory
 from kv_transfer.worker.memory import CacheMemory
 
-LAYOUT = Layout((Region("rows", False, "x", 1, 16), Region("state", True, "x", 4, 32)))
+LAYOUT = Layout((Region("rows", ROWS, "x", 1, 16), Region("state", STATE, "x", 4, 32)))
 NUM_TOKENS = 100
 
 

@@ -1,151 +1,175 @@
-"""Any topology reads any other's snapshot, from a peer or from the pool, byte for byte."""
+"""Any layout reads any other's snapshot, from a peer or from the pool, byte for byte."""
 
 import ctypes
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from cluster_api.keys import PrefixKeys, floor_to_chunk, pack_tokens
-from cluster_api.proto.snapshot_pb2 import BlockGroup, Offer
-from kv_transfer.layout import Layout, Region
 from kv_transfer.pool.names import ChainLink
+from kv_transfer.pool.packing import Packing
 from kv_transfer.pool.parts import names_for
 from kv_transfer.worker.reads import min_window_bytes, plan_reads
+from tests.kv_transfer.worker.engines import KEY, Shape, Snapshot, assert_equal
 
 pytestmark = pytest.mark.engine
 
-sides = st.tuples(st.sampled_from([1, 2, 4, 8]), st.sampled_from([16, 64, 96, 384]))
-cases = given(
-    source=sides,
-    target=sides,
-    state_heads=st.sampled_from([8, 24, 96]),
-    row_heads=st.sampled_from([1, 2, 8]),
-    num_tokens=st.integers(1, 400),
-    num_held=st.integers(0, 400),
-    window_bytes=st.sampled_from([1, 20000, 1 << 20]),
-)
-K3 = {"state_heads": 96, "row_heads": 1, "num_tokens": 385}
-k3_recipe = example(source=(8, 96), target=(1, 384), num_held=0, window_bytes=1, **K3)
-and_back = example(source=(1, 384), target=(8, 96), num_held=130, window_bytes=20000, **K3)
+EXTRAS = "packed", "draft", "window", "groups"
 
 
-def make_snapshot(state_heads, row_heads, num_tokens):
-    """A layout, and for each region its bytes as [head, byte] or [token, head, byte]."""
-    regions = [Region(f"kda{size}", True, "float32", state_heads, size) for size in (8, 24, 256)]
-    regions += [Region(f"mla{size}", False, "float32", row_heads, size) for size in (16, 40)]
-    random = np.random.default_rng(num_tokens)
-    shapes = (([] if r.is_state else [num_tokens]) + [r.num_heads, r.head_bytes] for r in regions)
-    return Layout(tuple(regions)), [random.integers(1, 256, shape, np.uint8) for shape in shapes]
+def divisors(number):
+    return [each for each in range(1, number + 1) if number % each == 0]
 
 
-def make_rank(layout, truth, rank, side, num_tokens, rows, with_state):
-    """One rank's cache, holding `rows` of the truth in pages that are out of order."""
-    import torch
-
-    from kv_transfer.worker.memory import CacheMemory
-
-    num_ranks, block_size = side
-    num_pages = -(-num_tokens // block_size)
-    pages = np.random.default_rng(block_size).permutation(num_pages + 2)[:num_pages].tolist()
-    views = []
-    for region, data in zip(layout.regions, truth, strict=True):
-        count = max(1, region.num_heads // num_ranks)
-        own = slice(first := rank * region.num_heads // num_ranks, first + count)
-        if region.is_state:
-            view = np.zeros((3, count, region.head_bytes), np.uint8)
-            view[1] = data[own] * with_state
-        else:
-            view = np.zeros((num_pages + 2, block_size, count * region.head_bytes), np.uint8)
-            for token in rows:
-                view[pages[token // block_size], token % block_size] = data[token, own].ravel()
-        views.append(torch.from_numpy(view))
-    groups = [int(region.is_state) for region in layout.regions]
-    return CacheMemory(layout, rank, num_ranks, views, groups), (pages, [1])
+@st.composite
+def shapes(draw, snapshot, row_heads, unit):
+    tp = draw(st.sampled_from([1, 2, 4, 8, 16]))
+    dcp = draw(st.sampled_from(divisors(min(8, max(1, tp // row_heads)))))
+    page_rows = draw(st.sampled_from([n for n in (16, 64, 96, 384) if n % unit == 0]))
+    interleave = draw(st.sampled_from([n for n in divisors(page_rows) if n % unit == 0]))
+    cuts = draw(st.sets(st.integers(1, len(snapshot.groups) - 1), max_size=3))
+    return Shape(tp, dcp, interleave, page_rows, tuple(sorted(cuts)))
 
 
-def whole_ranks(layout, truth, side, num_tokens):
-    rows = range(num_tokens)
-    return [make_rank(layout, truth, rank, side, num_tokens, rows, True) for rank in range(side[0])]
+@st.composite
+def cases(draw):
+    """A snapshot, the layouts of its source and target, the target's rows, and a window's bytes."""
+    num_tokens, row_heads = draw(st.integers(1, 1400)), draw(st.sampled_from([1, 1, 2, 8]))
+    extras = draw(st.sets(st.sampled_from(EXTRAS)))
+    snapshot = Snapshot(num_tokens, draw(st.sampled_from([16, 96])), row_heads, extras)
+    sides = shapes(snapshot, row_heads, 64 if "packed" in extras else 1)
+    num_held = floor_to_chunk(draw(st.integers(0, num_tokens)))
+    return snapshot, draw(sides), draw(sides), num_held, draw(st.sampled_from([1, 20000, 1 << 20]))
 
 
-def assert_equal(memory, expected):
-    for view, wanted in zip(memory.views, expected.views, strict=True):
-        assert view.equal(wanted)
+def with_recipes(test):
+    k3, everything = Snapshot(1100, 96), Snapshot(1100, 96, extras=EXTRAS)
+    tp8, dcp8, pp2 = Shape(8, page_rows=96), Shape(8, 8, 1, 96), Shape(8, cuts=(3,))
+    for case in (
+        (k3, tp8, Shape(page_rows=384), 0, 1),
+        (k3, Shape(page_rows=384), tp8, 128, 20000),
+        (k3, pp2, dcp8, 0, 20000),
+        (k3, dcp8, pp2, 576, 20000),
+        (everything, Shape(16, 8, 64, cuts=(1, 2, 7)), Shape(4, 2, 128, 384, (5,)), 64, 20000),
+    ):
+        test = example(case)(test)
+    return test
 
 
-@settings(max_examples=60, deadline=None)
-@cases
-@k3_recipe
-@and_back
-def test_a_pull_moves_exactly_what_each_rank_lacks(
-    source, target, state_heads, row_heads, num_tokens, num_held, window_bytes
-):
-    import torch
-
-    layout, truth = make_snapshot(state_heads, row_heads, num_tokens)
-    held, key = floor_to_chunk(min(num_held, num_tokens)), bytes(range(16))
-    sources = whole_ranks(layout, truth, source, num_tokens)
-    offer = Offer(
-        num_tokens=num_tokens,
-        end_row=num_tokens,
-        groups=[BlockGroup(block_size=source[1], block_ids=ids) for ids in sources[0][1]],
-        shards=[memory.seal("", blocks, range(num_tokens), key) for memory, blocks in sources],
-    )
-    window_bytes = max(window_bytes, min_window_bytes(layout))
-    for rank, (expected, _) in enumerate(whole_ranks(layout, truth, target, num_tokens)):
-        memory, blocks = make_rank(layout, truth, rank, target, num_tokens, range(held), False)
-        reads = plan_reads(layout, offer, rank, target[0], held, window_bytes)
-        for read in reads:
+def pull(snapshot, source, target, num_held, window_bytes):
+    """In two parts, as a handoff's comes. Returns the bytes that each rank needed."""
+    num_tokens, sources = snapshot.num_tokens, snapshot.ranks(source)
+    middle = floor_to_chunk(num_tokens // 2)
+    parts = [rows for rows in (range(middle), range(middle, num_tokens)) if rows]
+    offers = [snapshot.offer(source, sources, rows) for rows in parts]
+    window_bytes = max(window_bytes, min_window_bytes(snapshot.layout))
+    ranks, blocks, needed = snapshot.ranks(target, num_held), snapshot.blocks(target), []
+    for memory in ranks:
+        memory.clear_page_ends(blocks, num_tokens)
+        plans = [plan_reads(memory.slice, offer, num_held, window_bytes) for offer in offers]
+        for read in (read for plan in plans for read in plan):
             data = bytearray(b"".join(ctypes.string_at(*piece) for piece in read.pieces))
             staged = torch.frombuffer(data, dtype=torch.uint8)
             assert len(data) <= window_bytes
-            assert np.array_equal(memory.checksums_of(read.cells, staged, key), read.checksums)
-            memory.scatter(read.cells, staged, blocks)
-        assert_equal(memory, expected)
-        if row_heads == 1:
-            lacking = layout.state_bytes() // target[0] + (num_tokens - held) * layout.row_bytes()
-            assert sum(read.num_bytes for read in reads) == lacking
+            assert np.array_equal(memory.checksums_of(read.content, staged, KEY), read.checksums)
+            memory.scatter(read.content, staged, blocks, num_tokens)
+        needed.append(sum(read.num_bytes for plan in plans for read in plan))
+    assert_equal(ranks, snapshot.ranks(target))
+    return needed
 
 
-@pytest.mark.parametrize("version, stretch", [(1, 1), (2, 4)])
-@settings(max_examples=30, deadline=None)
-@cases
-@k3_recipe
-@and_back
-def test_pool_objects_are_written_once_and_read_by_any_topology(
-    version, stretch, source, target, state_heads, row_heads, num_tokens, num_held, window_bytes
+@settings(max_examples=40, deadline=None)
+@given(cases())
+@with_recipes
+def test_a_pull_gives_each_rank_exactly_its_slice(case):
+    pull(*case)
+
+
+@pytest.mark.parametrize("interleave", divisors(96))
+def test_every_interleave_is_read_and_written(interleave):
+    snapshot, dealt = Snapshot(500), Shape(4, 4, interleave, 96)
+    for other in (Shape(), Shape(2, 2, 4, 16)):
+        pull(snapshot, dealt, other, 64, 20000)
+        pull(snapshot, other, dealt, 64, 20000)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "num_copies"),
+    [
+        (Shape(8), Shape(), 1),
+        (Shape(), Shape(4), 4),
+        (Shape(8, 8), Shape(8, 8, page_rows=96), 1),
+        (Shape(2, cuts=(2,)), Shape(cuts=(2,)), 1),
+        (Shape(4, 4, cuts=(3,)), Shape(), 1),
+    ],
+)
+def test_ranks_need_one_state_between_them_and_only_the_rows_that_they_lack(
+    source, target, num_copies
 ):
-    import torch
+    snapshot = Snapshot(700)
+    rows, state = (700 - 128) * snapshot.layout.row_bytes(), snapshot.layout.state_bytes()
+    assert sum(pull(snapshot, source, target, 128, 20000)) == state + num_copies * rows
 
-    from kv_transfer.pool.packing import Packing
 
-    num_tokens, held = num_tokens * stretch, floor_to_chunk(num_held * stretch)
-    layout, truth = make_snapshot(state_heads, row_heads, num_tokens)
-    names = names_for(layout, "test").in_format(version)
-    keys = PrefixKeys(pack_tokens(range(num_tokens)))
-    end = ChainLink(num_tokens, keys.at(num_tokens), keys.chain[-1])
-    links, objects = names.row_links(end, keys.chain), {}
+def test_rows_dealt_out_singly_are_placed_by_a_few_copies(monkeypatch):
+    """Not by one for each token, which the host would loop over."""
+    from kv_transfer.worker import memory
 
-    def windows(memory, blocks, links, is_write, first_row=0):
-        packing = Packing(memory, names, window_bytes)
-        yield from packing.state_windows(end, blocks, is_write)
-        yield from packing.row_windows(links, blocks, is_write, first_row)
+    sizes, copy_units = [], memory.copy_units
+    monkeypatch.setattr(
+        memory, "copy_units", lambda table, on: sizes.append(len(table)) or copy_units(table, on)
+    )
+    singly, whole, by_page = Shape(8, 8, 1, 1536), Shape(page_rows=5760), Shape(4, 4, 1536, 1536)
+    for source, target in (singly, whole), (whole, singly), (singly, by_page), (by_page, singly):
+        pull(Snapshot(12288), source, target, 0, 1 << 20)
+    assert max(sizes) <= 8
 
-    for memory, blocks in whole_ranks(layout, truth, source, num_tokens):
-        for window in windows(memory, blocks, links, is_write=True):
+
+def windows_of(packing, snapshot, names, blocks, is_write, first_row=0):
+    keys = PrefixKeys(pack_tokens(range(snapshot.num_tokens)))
+    end = ChainLink(snapshot.num_tokens, keys.at(snapshot.num_tokens), keys.chain[-1])
+    links = [link for link in names.row_links(end, keys.chain) if link.num_tokens > first_row]
+    windows = list(packing.state_windows(end, blocks, is_write))
+    windows += packing.row_windows(links, blocks, is_write, first_row)
+    return windows, names.of_entry(end, keys.chain)[1:]
+
+
+def write_objects(snapshot, shape, names, window_bytes):
+    packings = [Packing(memory, names, window_bytes) for memory in snapshot.ranks(shape)]
+    blocks, objects = snapshot.blocks(shape), {}
+    for packing in packings:
+        windows, wanted = windows_of(packing, snapshot, names, blocks, is_write=True)
+        for window in windows:
             assert objects.keys().isdisjoint(window.names)
             staged = torch.zeros(window.staged_bytes, dtype=torch.uint8)
             window.gather(staged)
-            pieces = (ctypes.string_at(*piece) for piece in window.list_pieces().tolist())
-            assert b"".join(pieces) == staged.numpy().tobytes()
+            for other in window.others:
+                packings[other].take_pieces(window.objects, blocks).place(staged)
+            if not window.others:
+                pieces = (ctypes.string_at(*piece) for piece in window.list_pieces().tolist())
+                assert b"".join(pieces) == staged.numpy().tobytes()
             objects |= zip(window.names, staged.view(len(window.names), -1), strict=True)
-    assert set(objects) == set(names.of_entry(end, keys.chain)[1:])
+    assert set(objects) == set(wanted)
+    return objects
 
-    lacking, rows = [link for link in links if link.num_tokens > held], range(min(held, num_tokens))
-    for rank, (expected, _) in enumerate(whole_ranks(layout, truth, target, num_tokens)):
-        memory, blocks = make_rank(layout, truth, rank, target, num_tokens, rows, False)
-        for window in windows(memory, blocks, lacking, False, held):
+
+@pytest.mark.parametrize("version", [1, 2])
+@settings(max_examples=15, deadline=None)
+@given(cases())
+@with_recipes
+def test_every_layout_writes_the_same_pool_objects_once_and_reads_them(version, case):
+    snapshot, source, target, num_held, window_bytes = case
+    names = names_for(snapshot.layout, "test").in_format(version)
+    objects = write_objects(snapshot, source, names, window_bytes)
+    for name, plain in write_objects(snapshot, Shape(), names, 1 << 20).items():
+        assert objects[name].equal(plain)
+    ranks, blocks = snapshot.ranks(target, num_held), snapshot.blocks(target)
+    for memory in ranks:
+        memory.clear_page_ends(blocks, snapshot.num_tokens)
+        packing = Packing(memory, names, window_bytes)
+        for window in windows_of(packing, snapshot, names, blocks, False, num_held)[0]:
             window.scatter(torch.stack([objects[name] for name in window.names]))
-        assert_equal(memory, expected)
+    assert_equal(ranks, snapshot.ranks(target))
