@@ -46,7 +46,7 @@ def build_app(config: Config, frontend: Frontend, relay: Relay) -> FastAPI:
     # One at a time: parsing holds the GIL, and several in a row would pause every stream.
     huge_parser = ThreadPoolExecutor(1, "baton-huge-body")
     for path in ApiPath:
-        endpoint = _Endpoint(path, frontend, config.gateway, requests, huge_parser)
+        endpoint = _ApiHandler(path, frontend, config.gateway, requests, huge_parser)
         app.router.routes.append(Route(path.value, endpoint, methods=["POST"]))
     app.include_router(cluster_routes(relay))
 
@@ -81,7 +81,7 @@ def build_app(config: Config, frontend: Frontend, relay: Relay) -> FastAPI:
     return app
 
 
-class _Endpoint:
+class _ApiHandler:
     """One API's route, as an ASGI application, so that it can hold a request until its end."""
 
     def __init__(

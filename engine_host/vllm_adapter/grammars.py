@@ -24,7 +24,7 @@ _MAX_COMPILED_BYTES = 128 << 20
 _CONFIG_PARTS = ("model_config", "structured_outputs_config")
 
 
-class _Trial(NamedTuple):
+class _TrialResult(NamedTuple):
     """What a process that compiled a grammar sends back."""
 
     backend: str
@@ -67,7 +67,7 @@ class GrammarCompiler:
         digest = sha256(f"{structured.params._backend} {kind} {spec}".encode()).digest()
         future = structured.grammar = Future[Any]()
 
-        def load(source: _Compiled | Future[_Trial]) -> None:
+        def load(source: _Compiled | Future[_TrialResult]) -> None:
             try:
                 if isinstance(source, Future):
                     source = self._keep(digest, source.result())
@@ -84,7 +84,7 @@ class GrammarCompiler:
             trial = self._forks.call(structured.params, request.is_finished)
             trial.add_done_callback(lambda done: self._loader.submit(load, done))
 
-    def _keep(self, digest: bytes, trial: _Trial) -> _Compiled:
+    def _keep(self, digest: bytes, trial: _TrialResult) -> _Compiled:
         context, num_bytes = None, len(trial.key[1]) + 1024
         if trial.serialized:
             vocabulary = self._vocabularies[trial.special_token_ids]
@@ -131,7 +131,7 @@ class _TrialCompiler:
         self._config, self._manager = config, StructuredOutputManager(config)
         self._manager._get_backend("xgrammar")
 
-    def __call__(self, grammar: StructuredOutputsParams) -> _Trial:
+    def __call__(self, grammar: StructuredOutputsParams) -> _TrialResult:
         config, manager = self._config, self._manager
         if grammar._backend is None:  # it did not come through a gateway
             SamplingParams(structured_outputs=grammar).verify(
@@ -144,8 +144,8 @@ class _TrialCompiler:
         if not mask.numpy().any():
             raise ValueError("the grammar admits no text")
         if not isinstance(compiled, XgrammarGrammar):
-            return _Trial(grammar._backend, key)
+            return _TrialResult(grammar._backend, key)
         if compiled.ctx.memory_size_bytes > _MAX_COMPILED_BYTES:
             raise ValueError(f"the grammar compiles to over {_MAX_COMPILED_BYTES >> 20} MiB")
         special_token_ids = tuple(compiled.ctx.tokenizer_info.special_token_ids)
-        return _Trial(grammar._backend, key, compiled.ctx.serialize_json(), special_token_ids)
+        return _TrialResult(grammar._backend, key, compiled.ctx.serialize_json(), special_token_ids)
