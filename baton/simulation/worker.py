@@ -69,7 +69,7 @@ class SimulatedWorker:
             case "keep":
                 self._keep(command.keep)
             case "reload":
-                self._reload(command.reload, lambda: None)
+                self._reload_ahead(command.reload)
             case "release":
                 pass
             case kind:
@@ -117,6 +117,12 @@ class SimulatedWorker:
             self._after_reload(saved, partial(arrive, saved))
         else:
             then()
+
+    def _reload_ahead(self, key: bytes) -> None:
+        memory, saved = self.memory, self.host.cache.get(key)
+        num_free = memory.capacity_bytes - memory.used_bytes
+        if saved and memory.count_missing_bytes([], saved.num_tokens) <= num_free:
+            self._reload(key, lambda: None)
 
     def _after_reload(self, saved: Snapshot, action: Callable[[], None]) -> None:
         seconds = self.host.reload_seconds(saved)

@@ -44,11 +44,14 @@ class SnapshotIndex:
         """By holder and key: `anchor * CHUNK_TOKENS + tail`."""
         self._on_host: dict[str, set[int]] = {}
         """By worker: the keys that only its host tier has."""
+        self.num_changes = 0
+        """While it stays the same, so does every lookup."""
 
     def __len__(self) -> int:
         return sum(map(len, self._places.values()))
 
     def update(self, holder: str, evicted: Iterable[bytes], stored: Iterable[SnapshotInfo]) -> None:
+        self.num_changes += 1
         is_pool, alone = holder.startswith(POOL_PREFIX), (holder,)
         if holder not in self._places:
             self._places[holder] = OrderedDict() if is_pool else {}
@@ -68,6 +71,7 @@ class SnapshotIndex:
             self._remove(holder, next(iter(places)))
 
     def forget(self, holder: str) -> None:
+        self.num_changes += 1
         for name in list(self._places.get(holder, ())):
             self._remove(holder, name)
         self._places.pop(holder, None)

@@ -121,7 +121,9 @@ class ClusterState:
     ) -> tuple[PlacementRequest, Plan | None]:
         """The best plan as things stand. A new prompt enters the history."""
         keys, request = entry.keys, entry.ticket.request
-        resumable = everywhere = self.index.lookup(keys)
+        if entry.looked_up_at != self.index.num_changes:
+            entry.resumable, entry.looked_up_at = self.index.lookup(keys), self.index.num_changes
+        resumable = entry.resumable
         if avoided := entry.ticket.avoided:
             resumable = {
                 holder: each for holder, each in resumable.items() if holder not in avoided
@@ -150,7 +152,7 @@ class ClusterState:
             draining = [*draining, *(view for view in views if view.id in closed)]  # as sources
             views = [view for view in views if view.id not in closed]
         if views:
-            views = self._keep_one_version(entry, views, everywhere)
+            views = self._keep_one_version(entry, views, entry.resumable)
         if avoided:
             others = [view for view in views if view.id not in avoided]
             if not any(view.role == "decode" for view in others):

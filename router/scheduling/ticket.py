@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from cluster_api.keys import PrefixKeys
 from cluster_api.proto import generation_pb2 as pb
 from router.prefix.history import PrefixMatch
+from router.prefix.index import Resumable
 from router.scheduling.backlog import PendingPrefill
 from router.scheduling.sessions import SessionTurn, TrackedSession
 from router.scheduling.types import Plan
@@ -52,6 +53,9 @@ class QueueEntry:
     num_output_tokens: int
     """Expected."""
     seen: PrefixMatch = field(default_factory=PrefixMatch)
+    resumable: dict[str, Resumable] = field(default_factory=dict)
+    looked_up_at: int = -1
+    """The index's `num_changes` when it gave `resumable`. A queued request is planned often."""
     deadline: float = float("inf")
     """It is refused if it is still queued then."""
     drain_seconds: float = 0.0
