@@ -9,6 +9,7 @@ from cluster_api.proto.generation_pb2 import ROUTE_AUTO, Placement, Reuse, Route
 from cluster_api.usage import RequestUsage
 from gateway.apis.tools import ToolUse
 from gateway.errors import ApiError
+from gateway.k3.grammar.answer import Constraint
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class RequestContext:
     tool_use: ToolUse = field(default_factory=ToolUse)
     format_param: str = "structured_outputs"
     """The field that asks for a format, in this request's API."""
-    is_format_strict: bool = False
+    unheld: list[Constraint] = field(default_factory=list)
+    """The schemas that the grammar holds only in part, so that finished values are checked."""
     num_rendered_tokens: int = 0
     """The prompt's length, from before the cluster has answered."""
 

@@ -20,7 +20,7 @@ Message = dict[str, Any]
 parts. Coming in, a message may say in `at` where its own API had it."""
 
 _BILLING_LINE = "x-anthropic-billing-header"
-_ROLES = {"developer": "system", "function": "tool"} | {
+_ROLES = {"developer": "system", "function": "tool", "model": "assistant"} | {
     role: role for role in ("system", "user", "assistant", "tool")
 }
 _TEXT_KEYS = {"refusal": "refusal", "tool_reference": "name"} | dict.fromkeys(
@@ -28,7 +28,10 @@ _TEXT_KEYS = {"refusal": "refusal", "tool_reference": "name"} | dict.fromkeys(
 )
 _FILE_FIELDS = ("file_data", "filename")
 _NOT_FETCHED = "is not fetched: send a data: URL, or list its host in gateway.image_domains"
-_UNREAD_FIELDS = {"audio", "reasoning_details", "thinking_blocks"}
+_THOUGHT_PARTS = {"thinking", "reasoning", "reasoning_text", "redacted_thinking"}
+_THOUGHT_FIELDS = ("reasoning_details", "thinking_blocks")
+_RARE_FIELDS = {"name", "tools", "audio", "function_call", *_THOUGHT_FIELDS}
+_SURELY_PARSED_CHARS = 500
 
 
 def without_billing_line(text: str) -> str:
@@ -39,6 +42,19 @@ def without_billing_line(text: str) -> str:
 def notice(what: str) -> dict[str, Any]:
     """The part that tells the model of something that it cannot read."""
     return {"type": "text", "text": f"[Left out: {what}]"}
+
+
+def is_part(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("type"), str)
+
+
+def as_result(content: Any) -> str | list[Any]:
+    """A tool's text or parts. Any other value that it returned is shown as JSON."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list) and all(isinstance(p, str) or is_part(p) for p in content):
+        return content
+    return json.dumps(content, ensure_ascii=False)
 
 
 def parts_of(messages: Sequence[Message], kind: str) -> list[dict[str, Any]]:
@@ -72,9 +88,12 @@ class ConversationReader:
             if not isinstance(each, dict):
                 raise invalid(at, "must be an object")
             message = self._read_message(each, each.get("at", at), each is newest)
+            if message["role"] != "system":
+                messages.append(message)
+                continue
             # Two messages, since K3's encoder drops the text of one that declares tools.
-            is_blank = message["role"] == "system" and not message["content"]
-            if not (is_blank and (each.get("tools") or _BILLING_LINE in str(each.get("content")))):
+            is_idle = each.get("tools") or _BILLING_LINE in str(each.get("content"))
+            if message["content"] or not is_idle:
                 messages.append(message)
             if each.get("tools"):
                 messages.append({"role": "system", "content": "", "tools": each["tools"]})
@@ -88,53 +107,89 @@ class ConversationReader:
         role = _ROLES.get(_text(given, "role", at))
         if role is None:
             raise invalid(f"{at}.role", f"must be one of {', '.join(_ROLES)}")
-        if role != "system" and given.get("tools"):
-            raise invalid(f"{at}.tools", f"is not supported on a {role} message")
-        if not _UNREAD_FIELDS.isdisjoint(given):
-            self._ignored.update(f"messages.{name}" for name in _UNREAD_FIELDS if given.get(name))
-        message: Message = {"role": role}
-        content = given.get("content") or ""
-        if not content and given.get("refusal"):
-            content = _text(given, "refusal", at)
+        message: Message = {"role": role, "content": given.get("content")}
+        if not (message["content"] and isinstance(message["content"], str)):
+            self._read_content(given, message, at, is_newest)
+        if role == "system":
+            message["content"] = _stable(message["content"])
+        elif (call_id := given.get("tool_call_id")) not in (None, ""):
+            message["tool_call_id"] = str(call_id)
+        if reasoning := given.get("reasoning_content") or given.get("reasoning"):
+            message["reasoning"] = self._thoughts(reasoning, "messages.reasoning")
+        if calls := given.get("tool_calls"):
+            if not isinstance(calls, list):
+                raise invalid(f"{at}.tool_calls", "must be a list")
+            message["tool_calls"] = [_read_call(call, f"{at}.tool_calls") for call in calls]
+        if not _RARE_FIELDS.isdisjoint(given):
+            self._read_rare_fields(given, message, at)
+        if role != "assistant" and ("tool_calls" in message or "reasoning" in message):
+            name = "tool_calls" if "tool_calls" in message else "reasoning"
+            raise invalid(f"{at}.{name}", "belongs on an assistant message")
+        return message
+
+    def _read_content(self, given: Message, message: Message, at: str, is_newest: bool) -> None:
+        content = message["content"]
+        if message["role"] == "tool":
+            content = as_result(content)
+        elif not content:
+            content = _text(given, "refusal", at) if given.get("refusal") else ""
+        elif is_part(content):
+            content = [content]
         if isinstance(content, list):
-            if role == "assistant" and (thoughts := [p for p in content if _is_thought(p)]):
-                message["reasoning"] = "".join(part["thinking"] for part in thoughts)
-                content = [part for part in content if not _is_thought(part)]
-            parts = enumerate(content)
-            content = [self._read_part(p, f"{at}.content[{i}]", is_newest) for i, p in parts]
-        elif role == "tool" and not isinstance(content, str):
-            content = json.dumps(content, ensure_ascii=False)
+            parts = []
+            for index, part in enumerate(content):
+                if (
+                    message["role"] == "assistant"
+                    and is_part(part)
+                    and part["type"] in _THOUGHT_PARTS
+                ):
+                    thought = self._thoughts(part, part["type"])
+                    message["reasoning"] = message.get("reasoning", "") + thought
+                else:
+                    parts.append(self._read_part(part, f"{at}.content[{index}]", is_newest))
+            content = parts
         elif not isinstance(content, str):
             raise invalid(f"{at}.content", "must be a string or a list of parts")
-        message["content"] = _stable(content) if role == "system" else content
-        for name in ("name", "tool_call_id"):
-            if given.get(name):
-                message[name] = _text(given, name, at)
-        for name in ("reasoning", "reasoning_content", "tool_calls", "function_call"):
-            if not (value := given.get(name)):
-                continue
-            if role != "assistant":
-                raise invalid(f"{at}.{name}", "belongs on an assistant message")
-            if name == "function_call":  # before there were tools
-                message.setdefault("tool_calls", [_read_call({"function": value}, f"{at}.{name}")])
-            elif name == "tool_calls":
-                if not isinstance(value, list):
-                    raise invalid(f"{at}.tool_calls", "must be a list")
-                message[name] = [_read_call(call, f"{at}.tool_calls") for call in value]
-            elif isinstance(value, str):
-                message["reasoning"] = value
-            else:
-                self._ignored.add(f"messages.{name}")
-        return message
+        message["content"] = content
+
+    def _read_rare_fields(self, given: Message, message: Message, at: str) -> None:
+        if message["role"] != "system" and given.get("tools"):
+            raise invalid(f"{at}.tools", f"is not supported on a {message['role']} message")
+        if given.get("name"):
+            message["name"] = _text(given, "name", at)
+        if given.get("audio"):
+            self._ignored.add("messages.audio")
+        if call := given.get("function_call"):  # before there were tools
+            message.setdefault(
+                "tool_calls", [_read_call({"function": call}, f"{at}.function_call")]
+            )
+        for name in _THOUGHT_FIELDS:
+            if given.get(name) and message["role"] == "assistant" and not message.get("reasoning"):
+                message["reasoning"] = self._thoughts(given[name], f"messages.{name}")
+
+    def _thoughts(self, given: Any, name: str) -> str:
+        """The text of reasoning in any server's form. What is encrypted is named as `name`."""
+        if isinstance(given, str):
+            return given
+        if isinstance(given, list):
+            return "".join(self._thoughts(each, name) for each in given)
+        for key in ("thinking", "text", "summary") if isinstance(given, dict) else ():
+            if given.get(key) is not None:
+                return self._thoughts(given[key], name)
+        self._ignored.add(name)
+        return ""
 
     def _read_part(self, part: Any, at: str, is_newest: bool) -> dict[str, Any]:
         if isinstance(part, str):
             return {"type": "text", "text": part}
         if not isinstance(part, dict):
             raise invalid(at, "must be an object")
-        kind = _text(part, "type", at)
-        if kind in _TEXT_KEYS:
-            return {"type": "text", "text": _text(part, _TEXT_KEYS[kind], at)}
+        kind = "text" if "text" in part and "type" not in part else _text(part, "type", at)
+        if key := _TEXT_KEYS.get(kind):
+            return {
+                "type": "text",
+                "text": "" if part.get(key, "") is None else _text(part, key, at),
+            }
         if kind in ("file", "input_file", "document"):
             file = part["file"] if isinstance(part.get("file"), dict) else part
             data, name = (_text(file, k, at) if file.get(k) else "" for k in _FILE_FIELDS)
@@ -158,40 +213,48 @@ class ConversationReader:
         return notice(f"{kind[:40]} content that cannot be read here")
 
 
-def _is_thought(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("thinking"), str)
-
-
 def _read_call(call: Any, at: str) -> dict[str, Any]:
     if isinstance(call, dict) and isinstance(custom := call.get("custom"), dict):
         call = call | {"function": custom | {"arguments": {"input": custom.get("input", "")}}}
-    if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
+    # Some clients keep the name and the arguments in the call itself.
+    if not (isinstance(call, dict) and isinstance(function := call.get("function", call), dict)):
         raise invalid(at, "each must be an object with a `function`")
-    name, arguments = _text(function, "name", f"{at}.function"), function.get("arguments")
+    if not isinstance(name := function.get("name"), str):
+        raise invalid(f"{at}.function.name", "must be a string")
     return {
-        "id": _text(call, "id", at) if call.get("id") else "",
+        "id": "" if call.get("id") is None else str(call["id"]),
         "type": "function",
-        "function": {"name": name, "arguments": _as_arguments(arguments)},
+        "function": {"name": name, "arguments": _as_arguments(function.get("arguments"))},
     }
 
 
 def _as_arguments(given: Any) -> str | dict[str, Any]:
     """An object, or text that is not JSON: K3's format has a place for each, and no other."""
-    if isinstance(given, str):
-        if given.startswith("{"):
-            return given
-        try:
-            value = json.loads(given.strip() or "{}")
-        except (ValueError, RecursionError):
-            return given
-        if isinstance(value, dict):
-            return given.strip() or "{}"
-        if isinstance(value, str) and value.startswith("{"):  # encoded twice
-            return value.encode(errors="replace").decode()
-        return "{}" if value in (None, [], "") else f'{{"arguments": {given.strip()}}}'
     if isinstance(given, dict):
         return given
-    return _as_arguments(orjson.dumps(given).decode())
+    text = given if isinstance(given, str) else orjson.dumps(given).decode()
+    if text.startswith("{") and (len(text) < _SURELY_PARSED_CHARS or _is_plain_json(text)):
+        return text
+    try:
+        value = json.loads(text := text.strip() or "{}")
+    except json.JSONDecodeError:
+        return str(given)
+    except (ValueError, RecursionError):  # the encoder would fail on it too
+        return {"arguments": text}
+    if isinstance(value, dict):
+        return text
+    if isinstance(value, str) and value.startswith("{"):  # encoded twice
+        return _as_arguments(value.encode(errors="replace").decode())
+    return "{}" if value in (None, [], "") else f'{{"arguments": {text}}}'
+
+
+def _is_plain_json(text: str) -> bool:
+    """Surely neither too deep for Python's parser, nor with a number that is too long for it."""
+    try:
+        orjson.dumps(orjson.loads(text))  # which refuses a depth over 254
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return False
+    return True
 
 
 def _stable(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:

@@ -80,9 +80,9 @@ class TextService(TextServicer):
             async for message in messages:
                 status = message.get("status", status)
                 for event in _events(message.get("body", b"")):
-                    if error := event.get("error"):
+                    if failure := event.get("error"):
                         code = _CODES.get(status, grpc.StatusCode.INTERNAL)
-                        await context.abort(code, error["message"])
+                        await context.abort(code, failure["message"])
                     if output := _add_event(event, last):
                         yield output
         if not last.finish_reason:

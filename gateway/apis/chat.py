@@ -2,7 +2,11 @@
 
 from typing import Any
 
-from gateway.apis.tools import check_strict
+import orjson
+
+from gateway.apis.checks import is_partial
+from gateway.apis.thinking import read_chat_thinking
+from gateway.apis.tools import check_declarations
 from gateway.body import Body
 from gateway.context import RequestContext
 from gateway.errors import invalid
@@ -13,51 +17,26 @@ def prepare_chat(body: Body, context: RequestContext) -> list[Any]:
     messages = body.get("messages")
     if not isinstance(messages, list):
         raise invalid("messages", "must be a list")
-    inline = [tool for message in messages for tool in _declared_by(message)]
-    if inline:  # the parser and the grammar know only the request's own list
+    # The parser and the grammar know only the request's own list.
+    if inline := _inline_tools(messages):
         body["tools"] = [*(body.get("tools") or ()), *inline]
         context.num_inline_tools = len(inline)
-    check_strict("tools", body.get("tools"))
-    check_strict("response_format", [body.get("response_format")])
-    if messages and isinstance(last := messages[-1], dict) and last.get("partial"):
-        if last["partial"] is not True or last.get("role") != "assistant":
-            problem = "must be true, and on an assistant message"
-            raise invalid(f"messages[{len(messages) - 1}].partial", problem)
+    check_declarations("tools", body.get("tools"))
+    check_declarations("response_format", [body.get("response_format")])
+    if is_partial(messages, "messages", context.ignored):
         body |= {"continue_final_message": True, "add_generation_prompt": False}
-    if any(isinstance(each, dict) and each.get("partial") for each in messages[:-1]):
-        context.ignored.add("messages.partial")
-    if (thinking := body.pop("thinking", None)) is not None:
-        _read_thinking(thinking, body, context.ignored)
+    read_chat_thinking(body, context.ignored)
     return messages
 
 
-def _read_thinking(thinking: Any, body: Body, ignored: set[str]) -> None:
-    """Moonshot's field. Its `effort` wins over `reasoning_effort`."""
-    kind = (thinking.get("type") or "enabled") if isinstance(thinking, dict) else None
-    if kind not in ("enabled", "disabled"):
-        raise invalid("thinking", 'must be an object whose `type` is "enabled" or "disabled"')
-    given = {name: value for name, value in thinking.items() if value is not None}
-    is_enabled = kind == "enabled"
-    if "type" not in given and "effort" not in given and body.get("reasoning_effort") == "none":
-        is_enabled = False
-    options = body.get("chat_template_kwargs") or {}
-    body["chat_template_kwargs"] = {"enable_thinking": is_enabled, **options}
-    if body.get("reasoning_effort") == "none" and is_enabled:
-        ignored.add("reasoning_effort")
-        del body["reasoning_effort"]
-    for name in given.keys() - {"type"}:
-        if is_enabled and name == "effort":
-            if body.get("reasoning_effort") not in (None, given[name]):
-                ignored.add("reasoning_effort")
-            body["reasoning_effort"] = given[name]
-        elif is_enabled and name == "budget_tokens":
-            body.setdefault("thinking_token_budget", given[name])
-        elif (name, given[name]) != ("keep", "all"):  # K3 keeps all reasoning that is sent back
-            ignored.add(f"thinking.{name}")
-
-
-def _declared_by(message: Any) -> list[Any]:
-    tools = message.get("tools") if isinstance(message, dict) else None
-    if tools and not isinstance(tools, list):
-        raise invalid("messages", "a message's `tools` must be a list")
-    return tools or []
+def _inline_tools(messages: list[Any]) -> list[Any]:
+    """A tool that a later message loads again, unchanged, counts once."""
+    inline, known = [], set[bytes]()
+    for index, message in enumerate(messages):
+        if isinstance(message, dict) and (tools := message.get("tools")):
+            if not isinstance(tools, list):
+                raise invalid(f"messages[{index}].tools", "must be a list")
+            texts = [orjson.dumps(tool, option=orjson.OPT_SORT_KEYS) for tool in tools]
+            inline += [tool for tool, text in zip(tools, texts, strict=True) if text not in known]
+            known.update(texts)
+    return inline

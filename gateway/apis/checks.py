@@ -67,6 +67,18 @@ def drop_k3_template_options(body: Body, ignored: set[str]) -> None:
             del options[name]
 
 
+def is_partial(messages: list[Any], param: str, ignored: set[str]) -> bool:
+    """Whether the last message asks to be continued, with Moonshot's `partial`."""
+    if any(isinstance(each, dict) and each.get("partial") for each in messages[:-1]):
+        ignored.add(f"{param}.partial")
+    if not (messages and isinstance(last := messages[-1], dict) and last.get("partial")):
+        return False
+    if last["partial"] is not True or last.get("role") != "assistant":
+        problem = "must be true, and on an assistant message"
+        raise invalid(f"{param}[{len(messages) - 1}].partial", problem)
+    return True
+
+
 def check_schemas(param: str, schemas: Iterable[Any], tool: str | None = None) -> None:
     for schema in filter(None, schemas):
         text = orjson.dumps(schema, option=orjson.OPT_SORT_KEYS)

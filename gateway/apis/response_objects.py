@@ -23,6 +23,9 @@ def conform_response(response: Json, tool_choice: Any) -> Json:
     if reasoning := response["reasoning"]:
         reasoning["effort"] = _EFFORTS.get(reasoning["effort"], reasoning["effort"])
     response["output"] = [conform_item(item) for item in response["output"]]
+    for item in response["output"]:
+        if item["type"] == "custom_tool_call":  # vLLM gives it none
+            item.setdefault("status", "completed")
     if response["status"] == "incomplete" and response["output"]:
         response["output"][-1]["status"] = "incomplete"
     return response

@@ -11,7 +11,7 @@ from gateway.errors import invalid
 Function = dict[str, Any]
 """`name`, and optionally `description`, `parameters` and `strict`."""
 
-_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,256}")
+_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,10 @@ def read_tool_use(
     functions: Sequence[Function], choice: str | None, only: Iterable[str] | None, is_parallel: bool
 ) -> ToolUse:
     """`choice` is auto, none or required, among the names in `only`. Raises ApiError."""
-    names: set[str] = set()
+    names = {function["name"] for function in functions}
     for function in functions:
-        name = function["name"]
-        if not _NAME.fullmatch(name):
-            problem = "must be 1 to 256 letters, digits or characters of `_.:-`"
-            raise invalid("tools", f"the name {name[:80]!r} {problem}")
-        if name in names:
-            raise invalid("tools", f"two tools are named {name!r}")
-        names.add(name)
         if function.get("strict"):  # any other schema is only shown to the model
-            check_schemas("tools", [function.get("parameters")], name)
+            check_schemas("tools", [function.get("parameters")], function["name"])
     allowed = names if only is None else set(only)
     if unknown := allowed - names:
         raise invalid("tool_choice", f"{min(unknown)[:80]!r} is not in `tools`")
@@ -46,16 +39,35 @@ def read_tool_use(
     return ToolUse(functions, usable, choice == "required", is_parallel)
 
 
-def check_strict(param: str, holders: Any) -> None:
-    """Before validation, which would take "yes" or 1 for true. Other faults are left to it."""
+def check_names(names: Iterable[str]) -> None:
+    seen = set()
+    for name in names:
+        if not _NAME.fullmatch(name):
+            problem = "must be 1 to 256 letters, digits or characters of `_.:/-`"
+            raise invalid("tools", f"the name {name[:80]!r} {problem}")
+        if name in seen:
+            raise invalid("tools", f"two tools are named {name!r}")
+        seen.add(name)
+
+
+def check_declarations(param: str, holders: Any) -> None:
+    """Before validation, which would take "yes" for true, and refuse `[]` for "no arguments".
+
+    Other faults are left to it.
+    """
     for holder in holders if isinstance(holders, list) else ():
         if not isinstance(holder, dict):
             continue
         if not isinstance(holder.get("strict"), bool | None):
             name = str(holder.get("name", ""))[:80]
             raise invalid(param, f"`strict` of {name!r} must be true or false")
-        check_strict(param, [holder.get("function"), holder.get("json_schema")])
-        check_strict(param, holder.get("tools"))
+        if holder.get("input_schema", ...) in (None, [], True):
+            holder["input_schema"] = {}
+        elif holder.get("parameters") in ([], True):
+            holder["parameters"] = {}
+        for key in ("function", "json_schema", "tools"):
+            if inner := holder.get(key):
+                check_declarations(param, inner if key == "tools" else [inner])
 
 
 def read_allowed_tools(given: Any) -> tuple[str, list[str]]:

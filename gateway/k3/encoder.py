@@ -11,13 +11,12 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 from cachetools import LRUCache
 
 from gateway.conversation import Message
-from gateway.token_ids import as_list
 
 Options = dict[str, Any]
 Encode = Callable[..., list[int]]
@@ -32,13 +31,13 @@ _ENTRY_BYTES = 300  # a key, an array's header and the cache's own records
 
 @dataclass(frozen=True)
 class Encoded:
-    token_ids: list[int]
+    token_ids: "array[int]"
+    """Packed: an object for each token of a long history would cost more than all the rest."""
     num_system_tokens: int
     num_tail_tokens: int
 
 
-@dataclass(frozen=True)
-class _ChatPart:
+class _ChatPart(NamedTuple):
     messages: Sequence[Message]
     options: Options
     is_head: bool = False
@@ -67,20 +66,23 @@ class ChatEncoder:
             for names in (_HEAD_OPTIONS, _TAIL_OPTIONS)
         )
         system, *groups = split_groups(messages)
-        parts = [
-            _ChatPart(system, head, True),
-            *(_ChatPart(g, shared) for g in groups),
-            _ChatPart([], tail),
+        first, last = _ChatPart(system, head, True), _ChatPart([], tail)
+        scope = _scope(tenant, _ChatPart([], shared))
+        keys = [
+            _key(_scope(tenant, first), system),
+            *(_key(scope, group) for group in groups),
+            _key(_scope(tenant, last), []),
         ]
-        keys = [_key(tenant, part) for part in parts]
         found = {key: ids for key in keys if (ids := self._cache.get(key)) is not None}
-        if missing := {k: part for k, part in zip(keys, parts, strict=True) if k not in found}:
-            made = await asyncio.to_thread(self._encode_parts, list(missing.values()), shared)
-            for key, ids in zip(missing, made, strict=True):
+        if places := {key: place for place, key in enumerate(keys) if key not in found}:
+            ends = {0: first, len(keys) - 1: last}
+            parts = [ends.get(i) or _ChatPart(groups[i - 1], shared) for i in places.values()]
+            made = await asyncio.to_thread(self._encode_parts, parts, shared)
+            for key, ids in zip(places, made, strict=True):
                 found[key] = ids
                 if _size_of(ids) <= self._cache.maxsize:
                     self._cache[key] = ids
-        whole = as_list(b"".join(found[key] for key in keys))
+        whole = array("I", b"".join(map(found.__getitem__, keys)))
         has_system = bool(system or options.get("tools"))
         return Encoded(whole, len(found[keys[0]]) * has_system, len(found[keys[-1]]))
 
@@ -114,10 +116,14 @@ def split_groups(messages: list[Message]) -> list[list[Message]]:
     return groups
 
 
-def _key(tenant: str, part: _ChatPart) -> bytes:
+def _scope(tenant: str, part: _ChatPart) -> bytes:
     # The encoder sorts the keys of schemas, but keeps the order of a call's arguments.
     options = orjson.dumps([tenant, part.is_head, part.options], option=orjson.OPT_SORT_KEYS)
-    return sha256(options + orjson.dumps(part.messages)).digest()
+    return sha256(options).digest()
+
+
+def _key(scope: bytes, messages: Sequence[Message]) -> bytes:
+    return sha256(scope + orjson.dumps(messages)).digest()
 
 
 def _size_of(ids: "array[int]") -> int:

@@ -4,6 +4,7 @@ K3's prompt has no call ids. A result carries its tool's name, and is numbered b
 """
 
 from itertools import groupby
+from operator import itemgetter
 
 from gateway.conversation import Message
 
@@ -12,43 +13,75 @@ _UNKNOWN_TOOL = "unknown"
 
 def label_results(messages: list[Message], ignored: set[str]) -> list[Message]:
     """Gives each result its `tool`, in place, and returns each run of them in its calls' order."""
-    ordered: list[Message] = []
-    names: dict[str, str] = {}  # by call id, over the whole history
-    places: dict[str, int] = {}  # by call id, in the last assistant message
-    unanswered: list[str] = []
-    for role, group in groupby(messages, key=lambda message: message["role"]):
-        run = list(group)
-        if role == "assistant":
-            for message in run:
-                places, calls = {}, message.get("tool_calls", ())
-                unanswered = [call["function"]["name"] for call in calls]
-                for place, call in reversed(list(enumerate(calls))):
-                    # Moonshot's older models named a call by its tool and its place.
-                    for call_id in filter(None, (f"{unanswered[place]}:{place}", call["id"])):
-                        names[call_id], places[call_id] = unanswered[place], place
-        elif role == "tool":
-            ids = [message.get("tool_call_id", "") for message in run]
-            # Where no id is known, as after a proxy has rewritten them, the order decides.
-            is_by_order = not any(call_id in names for call_id in ids)
-            for message, call_id in zip(run, ids, strict=True):
-                name = names.get(call_id) or message.get("name")
-                if not name and unanswered and (is_by_order or not call_id):
-                    name = unanswered[0]
-                if name in unanswered:
-                    unanswered.remove(name)
-                if not name:
-                    ignored.add("tool_call_id")
-                message["tool"] = name or _UNKNOWN_TOOL
-            if len(run) > 1:
-                run = _in_order(run, places)
-        ordered += run
+    ordered, calls = list[Message](), _Calls(ignored)
+    for role, run in groupby(messages, key=itemgetter("role")):
+        if role == "tool":
+            ordered += calls.answer(list(run), ordered[-1] if ordered else None)
+            continue
+        for message in run:
+            ordered.append(message)
+            if role == "assistant":
+                calls.begin(message)
     return ordered
 
 
-def _in_order(run: list[Message], places: dict[str, int]) -> list[Message]:
-    """Results whose call is gone go last, so that the others keep their numbers."""
-    if any("name" in each and each.get("tool_call_id") not in places for each in run):
-        return run  # as K3's own encoder leaves them
-    if not all("tool_call_id" in each for each in run):
-        return run
-    return sorted(run, key=lambda each: places.get(each["tool_call_id"], len(places)))
+class _Calls:
+    """The calls so far in one history. Only the last assistant message's have places."""
+
+    def __init__(self, ignored: set[str]) -> None:
+        self._ignored = ignored
+        self._names: dict[str, str] = {}  # by call id
+        self._open: dict[int, Message] = {}  # by place, until answered
+        self._places: dict[str, list[int]] = {}  # by call id, which a server may have repeated
+
+    def begin(self, message: Message) -> None:
+        self._open, self._places = dict(enumerate(message.get("tool_calls", ()))), {}
+        for place, call in reversed(self._open.items()):
+            name = call["function"]["name"]
+            # Moonshot's older models named a call by its tool and its place.
+            for call_id in (f"{name}:{place}", call["id"]):
+                self._names[call_id] = name
+                self._places.setdefault(call_id, []).append(place)
+
+    def answer(self, run: list[Message], previous: Message | None) -> list[Message]:
+        places = [self._take(each) for each in run]
+        if len(run) == 1 and places[0] is not None:
+            del run[0]["tool_call_id"]
+            return run
+        # Where no id is known, as after a proxy has rewritten them, the order decides.
+        is_by_order = previous is not None and previous["role"] == "assistant"
+        is_by_order &= not any("tool" in each for each in run)
+        is_sorted = True
+        for each in run:
+            # Without its id, or the encoder would pair it again, by rules of its own.
+            call_id = each.pop("tool_call_id", None)
+            if "tool" not in each:
+                is_sorted &= call_id is not None and "name" not in each  # as in K3's own encoder
+                self._guess(each, call_id, is_by_order)
+        if not is_sorted:
+            return run
+        # Results whose call is gone go last, so that the others keep their numbers.
+        keys = (float("inf") if place is None else place for place in places)
+        return [each for _, each in sorted(zip(keys, run, strict=True), key=itemgetter(0))]
+
+    def _take(self, result: Message) -> int | None:
+        """Labels a result whose id is known. Returns its call's place, if that was still open."""
+        if (call_id := result.get("tool_call_id")) not in self._names:
+            return None
+        result["tool"], places = self._names[call_id], self._places.get(call_id)
+        while places:
+            if call := self._open.pop(place := places.pop(), None):
+                result["tool"] = call["function"]["name"]
+                return place
+        return None
+
+    def _guess(self, result: Message, call_id: str | None, is_by_order: bool) -> None:
+        name = result.get("name")
+        if self._open:
+            place, call = next(iter(self._open.items()))
+            may_be_next = is_by_order or not (call_id and call["id"])
+            if name == call["function"]["name"] or (may_be_next and not name):
+                name = self._open.pop(place)["function"]["name"]
+        if not name or (call_id and "name" not in result):
+            self._ignored.add("tool_call_id")
+        result["tool"] = name or _UNKNOWN_TOOL

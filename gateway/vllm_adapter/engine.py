@@ -1,5 +1,6 @@
 """vLLM's `AsyncLLM` over the router."""
 
+from array import array
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
 from types import SimpleNamespace
@@ -7,10 +8,12 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.exceptions import GenerationError
-from vllm.v1.engine import async_llm
+from vllm.v1.engine import async_llm, output_processor
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from cluster_api.sampling import check_sizes, without_grammar
 from gateway.context import CURRENT
+from gateway.k3.validation import ValueCollector
 from gateway.vllm_adapter.engine_client import RouterClient
 from gateway.vllm_adapter.errors import from_exception
 from gateway.vllm_adapter.grammar_checks import GrammarChecker
@@ -54,13 +57,17 @@ class GatewayEngine(async_llm.AsyncLLM):
         self._k3_grammars = k3_vocabulary and K3Grammars(k3_vocabulary.marker_ids, strict_level)
         with supplying(client, renderer):
             super().__init__(vllm_config, None, log_stats=False, log_requests=False)
+        # vLLM takes no detokeniser class. A process has one engine.
+        output_processor.IncrementalDetokenizer = SimpleNamespace(
+            from_new_request=self._detokenizer
+        )
 
     async def generate(
         self, prompt: Any, params: Any, request_id: str, **options: Any
     ) -> AsyncIterator[Any]:
         """The handlers count their `usage` from these outputs, so the tenant's count does too."""
         context = CURRENT.get()
-        prompts = context.usage.prompts
+        prompts, collectors = context.usage.prompts, dict[int, ValueCollector]()
         async with aclosing(super().generate(prompt, params, request_id, **options)) as outputs:
             async for output in outputs:
                 num_tokens = sum(len(choice.token_ids) for choice in output.outputs)
@@ -70,7 +77,25 @@ class GatewayEngine(async_llm.AsyncLLM):
                     is_stopped = choice.finish_reason and context.detokenizers
                     if is_stopped and context.detokenizers[choice.index].has_cut_call:
                         choice.finish_reason = "length"
+                    if context.unheld:
+                        await self._check_values(choice, collectors)
                 yield output
+
+    async def _check_values(self, choice: Any, collectors: dict[int, ValueCollector]) -> None:
+        """Before the client sees a value's end, so that it never acts on one that is invalid."""
+        context = CURRENT.get()
+        assert context.chat_prompt is not None
+        if choice.index not in collectors:
+            collectors[choice.index] = ValueCollector(
+                context.unheld, context.chat_prompt.is_thinking
+            )
+        has_ended = bool(choice.finish_reason) and context.detokenizers[choice.index].has_ended
+        try:
+            for value in collectors[choice.index].read(choice.text, has_ended):
+                await self._grammars.check_value(value)
+        except Exception as error:
+            context.failure = from_exception(error)
+            raise GenerationError(context.failure.message) from None
 
     async def add_request(self, request_id: str, prompt: Any, params: Any, **options: Any) -> Any:
         context = CURRENT.get()
@@ -85,19 +110,21 @@ class GatewayEngine(async_llm.AsyncLLM):
                     request_id, prompt, without_grammar(params), ("generate",), priority=priority
                 )
                 prompt.sampling_params.structured_outputs = grammar
-            queue = await super().add_request(request_id, prompt, params, **options)
+            return await super().add_request(request_id, prompt, params, **options)
         except Exception as error:
             context.failure = from_exception(error)
             raise GenerationError(context.failure.message) from None
-        if self._k3_vocabulary and context.chat_prompt:
-            is_thinking = context.chat_prompt.is_thinking
-            # vLLM takes no detokeniser class, so each new state's is replaced.
-            # No output has been read yet: nothing above yields to the loop after the submit.
-            for engine_id in context.engine_ids:
-                state = self.output_processor.request_states[engine_id]
-                state.detokenizer = K3Detokenizer(params, self._k3_vocabulary, is_thinking)
-                context.detokenizers.append(state.detokenizer)
-        return queue
+
+    def _detokenizer(self, tokenizer: Any, request: Any) -> Any:
+        """For each choice in turn, while `add_request` runs."""
+        context = CURRENT.get()
+        if not (self._k3_vocabulary and context.chat_prompt):
+            if isinstance(request.prompt_token_ids, array):
+                request.prompt_token_ids = request.prompt_token_ids.tolist()
+            return IncrementalDetokenizer.from_new_request(tokenizer, request)
+        params, is_thinking = request.sampling_params, context.chat_prompt.is_thinking
+        context.detokenizers.append(K3Detokenizer(params, self._k3_vocabulary, is_thinking))
+        return context.detokenizers[-1]
 
     async def _place_grammar(self, params: Any, options: dict[str, Any]) -> None:
         """A grammar starts after the reasoning, unless it writes the reasoning's end itself."""

@@ -1,4 +1,4 @@
-"""vLLM's check of a grammar, which parses it, in a process that ends with its client."""
+"""The checks that run a client's grammar or schema, in a process that ends with that client."""
 
 import asyncio
 import pickle
@@ -14,7 +14,8 @@ from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.tokenizers.registry import cached_tokenizer_from_config
 
 from cluster_api.fork_server import ForkServer, Handler, OverLimit
-from gateway.errors import ApiError
+from gateway.errors import ApiError, invalid
+from gateway.k3.validation import FinishedValue, find_violation
 
 _CACHE_ENTRIES = 4096
 
@@ -32,28 +33,41 @@ class GrammarChecker:
 
     async def check(self, given: StructuredOutputsParams) -> StructuredOutputsParams:
         """A copy that names its backend. Raises ApiError or ValueError."""
-        grammar, has_left = copy(given), threading.Event()
+        grammar = copy(given)
         grammar._backend = None
         pickled = pickle.dumps(grammar)
         digest = sha256(pickled).digest()
         if (backend := self._backends.get(digest)) is None:
-            try:
-                backend = await asyncio.wrap_future(self._forks.call(pickled, has_left.is_set))
-            except OverLimit as error:
-                problem = f"the grammar is too complex: {error} (worker.grammar_seconds)"
-                raise ApiError(400, problem) from None
-            finally:
-                has_left.set()
-            self._backends[digest] = backend
+            backend = self._backends[digest] = await self._call(pickled, "the grammar")
         grammar._backend = backend
         return grammar
+
+    async def check_value(self, value: FinishedValue) -> None:
+        """Raises ApiError if what the model wrote breaks its schema."""
+        tool = value.wanted.tool
+        subject = f"the model's call of {tool!r}" if tool else "the model's answer"
+        if violation := await self._call(value, f"the check of {subject}"):
+            problem = "which no grammar enforces: ask again, or relax the schema"
+            raise invalid(value.wanted.param, f"{subject} breaks {violation}, {problem}")
+
+    async def _call(self, argument: Any, subject: str) -> Any:
+        has_left = threading.Event()
+        try:
+            return await asyncio.wrap_future(self._forks.call(argument, has_left.is_set))
+        except OverLimit as error:
+            problem = f"{subject} is too complex: {error} (worker.grammar_seconds)"
+            raise ApiError(400, problem) from None
+        finally:
+            has_left.set()
 
 
 def _make_check(model_config: Any, structured_outputs_config: Any) -> Handler:
     tokenizer = cached_tokenizer_from_config(model_config)
 
-    def check(pickled: bytes) -> str:
-        params = SamplingParams(structured_outputs=pickle.loads(pickled))
+    def check(given: bytes | FinishedValue) -> str | None:
+        if isinstance(given, FinishedValue):
+            return find_violation(given)
+        params = SamplingParams(structured_outputs=pickle.loads(given))
         params.verify(model_config, None, structured_outputs_config, tokenizer)
         return str(params.structured_outputs._backend)
 

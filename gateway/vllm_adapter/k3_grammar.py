@@ -3,7 +3,7 @@
 import asyncio
 import json
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 from cachetools import LRUCache
@@ -18,6 +18,13 @@ from gateway.k3.grammar.answer import AnswerGrammar, AnswerShape, Constraint, Ma
 _CACHE_CHARS = 32 << 20
 
 
+class _Written(NamedTuple):
+    tag: str
+    ignored: set[str]
+    unheld_tools: set[str | None]
+    """Whose schemas it holds only in part. None stands for the format."""
+
+
 class K3Grammars:
     """Owns recent grammars, since an agent asks for the same one every turn.
 
@@ -27,7 +34,7 @@ class K3Grammars:
     def __init__(self, ids: MarkerIds, strict_level: str | None) -> None:
         """`strict_level` is vLLM's `--tool-strict-level`."""
         self._ids, self._strict_level = ids, strict_level or "auto"
-        self._cache = LRUCache[bytes, tuple[str, set[str]]](_CACHE_CHARS, lambda e: len(e[0]))
+        self._cache = LRUCache[bytes, _Written](_CACHE_CHARS, lambda each: len(each.tag))
 
     async def choose(self, params: Any, context: RequestContext) -> StructuredOutputsParams | None:
         """None if the answer is free, or if the client's own grammar says all. Raises ApiError."""
@@ -46,7 +53,8 @@ class K3Grammars:
             context.ignored.add(wanted.param)
             wanted = None
         is_limited = use.is_forced or len(tools) < len(use.functions) or not use.is_parallel
-        has_rules = is_limited or self._strict_level != "auto" or any(t.is_strict for t in tools)
+        has_strict = any(function.get("strict") for function in use.callable)
+        has_rules = is_limited or has_strict or self._strict_level != "auto"
         if not (given or (use.functions and has_rules)):
             return None
         shape = AnswerShape(
@@ -61,28 +69,30 @@ class K3Grammars:
         key = sha256(orjson.dumps([context.caller.tenant, shape, own])).digest()
         if (written := self._cache.get(key)) is None:
             written = await asyncio.to_thread(self._write, shape, own)
-            if len(written[0]) <= _CACHE_CHARS:
+            if len(written.tag) <= _CACHE_CHARS:
                 self._cache[key] = written
-        context.ignored |= written[1]
-        return StructuredOutputsParams(structural_tag=written[0])
+        context.ignored |= written.ignored
+        context.unheld = [c for c in (*tools, wanted) if c and c.tool in written.unheld_tools]
+        return StructuredOutputsParams(structural_tag=written.tag)
 
     def _constraint(self, function: dict[str, Any]) -> Constraint:
-        is_strict = bool(function.get("strict"))
-        is_held = is_strict or self._strict_level == "parameter"
+        is_held = function.get("strict") or self._strict_level == "parameter"
         schema = function.get("parameters") if is_held else True
-        return Constraint("tools", schema, function["name"], is_strict)
+        return Constraint("tools", schema, function["name"])
 
-    def _write(self, shape: AnswerShape, own: Any) -> tuple[str, set[str]]:
+    def _write(self, shape: AnswerShape, own: Any) -> _Written:
         """`own` is the client's grammar for the text: the answer is that, or calls."""
         ignored: set[str] = set()
         for each in (*shape.tools, *([shape.format] if shape.format else ())):
             check_schemas(each.param, [each.schema], each.tool)
-        whole = _ebnf(AnswerGrammar(shape, self._ids, ignored).whole())
+        grammar = AnswerGrammar(shape, self._ids, ignored)
+        whole = _ebnf(grammar.whole())
         if own is not None:
             before, after = map(_ebnf, AnswerGrammar(shape, self._ids, ignored).around_text())
             text = {"type": "sequence", "elements": [before, own, after]}
             whole = {"type": "or", "elements": [whole, text]}
-        return json.dumps({"type": "structural_tag", "format": whole}), ignored
+        tag = json.dumps({"type": "structural_tag", "format": whole})
+        return _Written(tag, ignored, {each.tool for each in grammar.unheld})
 
 
 def _read_format(given: Any, context: RequestContext) -> Constraint | None:
@@ -94,7 +104,7 @@ def _read_format(given: Any, context: RequestContext) -> Constraint | None:
             schema = orjson.loads(schema)
         except orjson.JSONDecodeError as error:
             raise invalid(context.format_param, f"invalid JSON schema: {error}") from None
-    return Constraint(context.format_param, schema or True, is_strict=context.is_format_strict)
+    return Constraint(context.format_param, schema or True)
 
 
 def _ebnf(text: str) -> dict[str, Any]:

@@ -40,19 +40,27 @@ class K3Vocabulary:
 class K3Detokenizer(BaseIncrementalDetokenizer):
     """One answer's markup. Stop strings are looked for in its text, not its reasoning or calls."""
 
+    output_text: str
+    stop_buffer_length: int
+
     def __init__(self, params: Any, vocabulary: K3Vocabulary, is_thinking: bool) -> None:
         super().__init__(SimpleNamespace(sampling_params=params))
         self._decode, self._is_thinking = MarkupDecoder(vocabulary.table).decode, is_thinking
         self._last_ids = vocabulary.last_ids
         self._stops: list[str] = self.stop
         self.stop: list[str] = []
-        self._most_held: int = self.stop_buffer_length
+        self._most_held = self.stop_buffer_length
         self._reader, self._num_text_chars = AnswerReader(is_thinking), 0
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the model itself ended the answer."""
+        return bool(self.token_ids) and self.token_ids[-1] in self._last_ids
 
     @property
     def has_cut_call(self) -> bool:
         """Whether something other than the model's own end came inside a call."""
-        if not self.token_ids or self.token_ids[-1] in self._last_ids:
+        if self.has_ended:
             return False
         reader = AnswerReader(self._is_thinking)
         reader.read(self.output_text)
@@ -80,7 +88,7 @@ class K3Detokenizer(BaseIncrementalDetokenizer):
         if not (is_text and piece) or self.num_output_tokens() <= self.min_tokens:
             return None
         reach = min(self._num_text_chars, len(piece) + max(map(len, self._stops)))
-        output: str = self.output_text
+        output = self.output_text
         keeps_stop = self.include_stop_str_in_output
         if not (found := check_stop_strings(output[-reach:], len(piece), self._stops, keeps_stop)):
             return None

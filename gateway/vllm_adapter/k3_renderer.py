@@ -1,6 +1,7 @@
 """`ChatEncoder` in the place of vLLM's K3 renderer."""
 
 import logging
+from array import array
 from functools import partial
 from typing import Any
 
@@ -56,7 +57,7 @@ class K3Renderer(CheckedRendering, kimi_k3.KimiK3Renderer):
         options = {"tools": _TOOLS, "tool_choice": "required", "add_generation_prompt": True}
         options |= {"thinking_effort": "low", "return_dict": False}
         in_parts = await self._tokenise(_PROBE, options, "")
-        if in_parts.token_ids != self._encode_chat(_PROBE, **options):
+        if in_parts.token_ids.tolist() != self._encode_chat(_PROBE, **options):
             logger.warning("this chat format cannot be tokenised by message: the cache is off")
             self._encoder = None
 
@@ -87,11 +88,11 @@ class K3Renderer(CheckedRendering, kimi_k3.KimiK3Renderer):
             bool(options.get("thinking", True) and options.get("add_generation_prompt")),
             is_continued and bool(messages[-1]["content"]),
         )
-        return messages, {**prompt, "prompt_token_ids": ids}
+        return messages, {**prompt, "prompt_token_ids": ids.tolist() if prompt else ids}
 
     async def _tokenise(self, messages: list[Message], options: Options, tenant: str) -> Encoded:
         if self._encoder is None:
-            return Encoded(self._encode_chat(messages, **options), 0, 0)
+            return Encoded(array("I", self._encode_chat(messages, **options)), 0, 0)
         return await self._encoder(messages, options, tenant)
 
     def _template_options(self, params: Any, context: RequestContext) -> Options:

@@ -52,6 +52,9 @@ async def build_serving(
     )
     handlers = State()
     await init_app_state(engine, handlers, args, ("generate",))
+    for handler in (handlers.openai_serving_chat, handlers.anthropic_serving_messages):
+        # Its search for a LoRA reads the whole history before any of it has been checked.
+        handler._get_active_default_mm_loras = lambda _: None
     if vocabulary:
         _use_k3_parser(handlers, vocabulary)
     return Serving(config.limits, engine, handlers, isinstance(renderer, K3Renderer))

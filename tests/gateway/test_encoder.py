@@ -43,7 +43,7 @@ SHARED = ChatEncoder(encode, 20_000)
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(st.lists(MESSAGES, min_size=1, max_size=8), OPTIONS)
 async def test_ids_equal_the_encoders_own_whatever_was_cached(messages, options):
-    assert (await SHARED(messages, options, "")).token_ids == encode(messages, **options)
+    assert (await SHARED(messages, options, "")).token_ids.tolist() == encode(messages, **options)
     assert SHARED.used_bytes <= 20_000
 
 
@@ -64,5 +64,5 @@ async def test_a_turn_tokenises_only_what_is_new_to_its_tenant():
 async def test_a_message_larger_than_the_cache_is_still_encoded():
     encoder, messages = ChatEncoder(encode, 1000), [user("x" * 1000)]
     options = {"add_generation_prompt": True}
-    assert (await encoder(messages, options, "")).token_ids == encode(messages)
+    assert (await encoder(messages, options, "")).token_ids.tolist() == encode(messages)
     assert encoder.used_bytes <= 1000

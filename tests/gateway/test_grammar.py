@@ -17,18 +17,18 @@ from tests.support.schemas import SCHEMAS, without_repeats
 from tests.support.scripted_router import TABLE, tokens_of
 
 IDS, END = MarkerIds(256, 257, 258, range(256, 320)), 259
-READ = Constraint("tools", SCHEMA, "read", is_strict=True)
+READ = Constraint("tools", SCHEMA, "read")
 LOOSE = Constraint("tools", True, "loose")
 FORMAT = Constraint("response_format", SCHEMA)
 
 
-def write(ignored=None, **shape):
-    return AnswerGrammar(AnswerShape(**shape), IDS, set() if ignored is None else ignored).whole()
+def write(**shape):
+    return AnswerGrammar(AnswerShape(**shape), IDS, set()).whole()
 
 
-def holding(schema, is_strict=True):
+def holding(schema):
     wrapped = {"type": "object", "properties": {"k": schema}, "required": ["k"]}
-    return [Constraint("tools", wrapped, "f", is_strict)]
+    return [Constraint("tools", wrapped, "f")]
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +88,8 @@ def test_whatever_the_grammar_allows_is_valid_by_the_schema(compile_grammar):
     def check(schema, is_thinking):
         grammar = compile_grammar(
             is_thinking=is_thinking,
-            tools=[Constraint("tools", schema, "f", True)],
-            format=Constraint("response_format", schema, is_strict=True),
+            tools=[Constraint("tools", schema, "f")],
+            format=Constraint("response_format", schema),
             is_parallel=False,
         )
         checker = Draft202012Validator.FORMAT_CHECKER
@@ -121,6 +121,30 @@ ONE, JSON = answer_with(call_of("a"), text=""), '{"path": "<|close|>"}'
 TEN = answer_with(*(call_of("a", index) for index in range(1, 11)))
 PAIR = {"type": "object", "properties": {"a": {"type": "null"}, "b": {"type": "null"}}}
 A, B = ("a", "null", "null"), ("b", "null", "null")
+BY_PATTERN = {"type": "object", "patternProperties": {"^x-": {"type": "null"}}}
+KEYWORDS = [  # a schema, the type of its values, some that are admitted, and some that are not
+    (
+        {"multipleOf": 0.01, "minimum": -1},
+        "number",
+        ["0.07", "-0.5", "12", "3.10"],
+        ["0.001", "-1.01"],
+    ),
+    ({"multipleOf": 2.5}, "number", ["0", "5", "7.5", "-10.0"], ["1", "2.4", ".5", "02.5"]),
+    ({"type": "integer", "multipleOf": 1.5}, "number", ["3", "-6"], ["1.5", "4"]),
+    ({"type": "number", "minimum": 0}, "number", ["6.02e23", "1e+21"], ["-1e3"]),
+    ({"pattern": r"^\p{Lu}[\p{L}-]*$"}, "string", ["Éa-字"], ["é", "A1"]),
+    ({"pattern": r"^(?!\.)[a-z.]+$"}, "string", ["a.b"], ["A"]),
+    ({"pattern": "^a+b+$", "maxLength": 5}, "string", ["aab"], ["ba"]),
+    (BY_PATTERN, "object", ["{}", '{"x-a": null, "x-b": null}'], ['{"y": null}', '{"x-a": 1}']),
+    ({"propertyNames": {"enum": ["a"]}}, "object", ['{"a": 1}'], ['{"b": 1}']),
+    ({"minProperties": 2}, "object", ['{"a": 1, "b": 1}'], ['{"a": 1}']),
+    (
+        {"$anchor": "it", "type": "array", "items": {"$ref": "#it"}},
+        "array",
+        ["[[], [[]]]"],
+        ["[1]"],
+    ),
+]
 CASES = [
     ({"tools": [READ]}, [plain("hi <|close|>response<|sep|>"), ONE, TEN], [calling(tool="read")]),
     ({"tools": [READ]}, [], [ONE.replace('index="1"', 'index="2"'), ONE.replace("read", "rm")]),
@@ -136,7 +160,7 @@ CASES = [
     ({"tools": [READ], "format": FORMAT, "needs_call": True}, [ONE], [plain(JSON)]),
     ({"tools": [READ, LOOSE]}, [calling(("x", "array", '[1, {"y": 2e-3}]'), tool="loose")], []),
     (
-        {"tools": [Constraint("tools", PAIR, "f", True)]},
+        {"tools": [Constraint("tools", PAIR, "f")]},
         [calling(), calling(A, B), calling(B, A)],
         [calling(A, A), calling(("c", "null", "null")), calling(("a", "string", "null"))],
     ),
@@ -149,6 +173,10 @@ CASES = [
         {"tools": holding({"type": "string", "pattern": "b+c"})},
         [calling(("k", "string", "a\nbbc d"))],
         [calling(("k", "string", "ac"))],
+    ),
+    *(
+        ({"tools": holding(schema)}, *([calling(("k", kind, v)) for v in each] for each in values))
+        for schema, kind, *values in KEYWORDS
     ),
     ({"has_thinking_budget": True}, [plain("").replace("why", "why⟦thi")], []),
 ]
@@ -167,8 +195,8 @@ def test_the_grammar_admits_what_was_asked_for(compile_grammar, shape, admitted,
     ("schema", "keyword"),
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"type": "number", "multipleOf": 0.01}, "multipleOf"),
-        ({"type": "array", "items": {"type": "string", "pattern": r"^\p{L}+$"}}, "pattern"),
+        ({"type": "number", "multipleOf": 3600}, "multipleOf"),
+        ({"type": "array", "items": {"type": "string", "pattern": r"^(a)\1$"}}, "pattern"),
         ({"type": "string", "pattern": "^(?!a)"}, "pattern"),
         ({"type": "string", "pattern": "^a+b+$", "maxLength": 5}, "maxLength"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
@@ -176,11 +204,11 @@ def test_the_grammar_admits_what_was_asked_for(compile_grammar, shape, admitted,
         ({"type": "object", "patternProperties": {"^a": {"type": "null"}}}, "patternProperties"),
     ],
 )
-def test_a_keyword_that_cannot_be_enforced_is_named_with_its_tool(schema, keyword):
-    with pytest.raises(ApiError, match=f"tool 'f' has `{keyword}`"):
-        write(tools=holding(schema))
-    write(ignored := set(), tools=holding(schema, is_strict=False))
-    assert ignored == {f"tools.f.{keyword}"}
+def test_a_keyword_that_the_grammar_cannot_hold_is_named_and_left_to_the_check(schema, keyword):
+    tools, ignored = holding(schema), set()
+    grammar = AnswerGrammar(AnswerShape(tools=[READ, *tools]), IDS, ignored)
+    grammar.whole()
+    assert (ignored, grammar.unheld) == ({f"tools.f.{keyword}"}, tools)
 
 
 @pytest.mark.parametrize(

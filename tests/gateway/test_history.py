@@ -50,6 +50,8 @@ def send(http, path, history, **fields):
 
 
 USE = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+ANSWER = {"type": "tool_result", "tool_use_id": "a", "content": "F"}
+FOUND = [{"type": "function", "name": "a b"}, {"type": "mcp"}]
 SHELL = {"type": "local_shell_call", "call_id": "a", "action": {"command": ["ls"]}}
 ODD = '⟨argument key="arguments" type="array"⟩[1]⟦argument⟩'
 HISTORIES = {
@@ -62,9 +64,113 @@ HISTORIES = {
         *(CHAT, [calls(call("read"), call("erase")), result("erase"), USER, result("read")]),
         *('tool="read" index="2"⟩READ', None),
     ),
+    "an output after a user's message": (
+        RESPONSES,
+        [
+            *({"type": "function_call", "call_id": n, "name": n} for n in ("read", "erase")),
+            {"type": "function_call_output", "call_id": "erase", "output": "ERASE"},
+            USER,
+            {"type": "function_call_output", "call_id": "read", "output": "READ"},
+        ],
+        *('tool="read" index="2"⟩READ', None),
+    ),
+    "a tool_result after a user's message": (
+        MESSAGES,
+        [
+            said("assistant", USE, USE | {"id": "b", "name": "g"}),
+            said("user", ANSWER | {"tool_use_id": "b", "content": "G"}, "a note"),
+            said("user", ANSWER),
+        ],
+        *('tool="f" index="2"⟩F', None),
+    ),
     "a result after the next answer": (
         *(CHAT, [calls(call("slow")), calls(call("f")), result("slow")]),
         *('tool="slow" index="1"⟩SLOW', None),
+    ),
+    "an orphan after a call without a result": (
+        *(CHAT, [calls(call("erase")), USER, result("gone")]),
+        *('tool="unknown" index="1"⟩GONE', "tool_call_id"),
+    ),
+    "ids that a proxy rewrote": (
+        *(CHAT, [calls(call("f"), call("g")), result("x"), result("y")]),
+        *('tool="g" index="2"⟩Y', "tool_call_id"),
+    ),
+    "one id for two calls": (
+        *(CHAT, [calls(call("f"), call("g") | {"id": "id-f"}), result("f"), result("f", "G")]),
+        *('tool="g" index="2"⟩G', None),
+    ),
+    "a flat call with a number as its id": (
+        *(CHAT, [calls({"id": 0, "name": "f"}), USER, result("f") | {"tool_call_id": 0}]),
+        *('tool="f" index="1"⟩F', None),
+    ),
+    "rows as a result": (
+        CHAT,
+        [calls(call("f")), result("f", [1, {"k": 2}])],
+        '[1, {"k": 2}]',
+        None,
+    ),
+    "false as a result": (
+        CHAT,
+        [calls(call("f")), result("f") | {"content": False}],
+        "⟩false",
+        None,
+    ),
+    "a bare string as a part": (CHAT, [said("user", "what type")], "⟩what type⟦", None),
+    "a null text": (CHAT, [said("assistant", {"type": "text", "text": None})], "response⟩⟦", None),
+    "reasoning as a part": (
+        *(CHAT, [said("assistant", {"type": "thinking", "thinking": [{"text": "why"}]}, "so")]),
+        *("⟩why⟦think⟩⟨response⟩so⟦", None),
+    ),
+    "a proxy's reasoning": (
+        *(CHAT, [said("assistant") | {"reasoning_details": [{"text": "why"}, {"data": "AA"}]}]),
+        *("⟩why⟦think⟩", "messages.reasoning_details"),
+    ),
+    "a tool that is loaded twice": (
+        *(CHAT, [{"role": "system", "tools": [{"function": {"name": "f"}}]}] * 2),
+        *("More tools", None),
+    ),
+    "endless digits": (CHAT, [calls(call("f", f'{{"k": {"9" * 5000}}}'))], '⟩{"k": 99', None),
+    "endless brackets": (CHAT, [calls(call("f", '{"k": ' + "[" * 5000))], '⟩{"k": [[', None),
+    "a file in a plain data URL": (
+        *(CHAT, [said("user", {"type": "file", "file": {"file_data": "data:,a%20b,c"}})]),
+        *("⟩a b,c⟦", None),
+    ),
+    "a UTF-16 file": (
+        *(MESSAGES, [said("user", document(type="base64", data=encoded("é".encode("utf-16"))))]),
+        *("not sent as UTF-8 text", "document"),
+    ),
+    "an object in a tool_result": (
+        *(MESSAGES, [said("assistant", USE), said("user", ANSWER | {"content": {"k": 1}})]),
+        *('tool="f" index="1"⟩{"k": 1}', None),
+    ),
+    "an MCP call inside an answer": (
+        MESSAGES,
+        [said("assistant", USE | {"type": "mcp_tool_use"}, ANSWER | {"type": "mcp_tool_result"})],
+        *('tool="f" index="1"⟩F', None),
+    ),
+    "an addition of a tool that is gone": (
+        MESSAGES,
+        [
+            said(
+                "system", {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}
+            )
+        ],
+        *("go on", "tool_addition"),
+    ),
+    "a search that found odd tools": (
+        RESPONSES,
+        [
+            {"type": "tool_search_call", "call_id": "a", "arguments": {}},
+            {"type": "tool_search_output", "call_id": "a", "tools": FOUND},
+        ],
+        *('tool="tool_search" index="1"⟩{"name": "a b"', "tools.mcp"),
+    ),
+    "another agent's message": (
+        *(
+            RESPONSES,
+            [{"type": "agent_message", "content": [{"type": "input_text", "text": "do"}]}],
+        ),
+        *('role="user"⟩do⟦', "input.agent_message"),
     ),
     "null arguments": (CHAT, [calls(call("f", "null"))], 'index="1"⟩⟦call⟩', None),
     "a list as arguments": (CHAT, [calls(call("f", "[1]"))], ODD, None),

@@ -82,6 +82,32 @@ def test_each_api_carries_the_same_image(http, router):
     assert len(first) == 1 and others == [first, first]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_image_stays_in_its_result_in_each_api(http, router, stream):
+    url, function = data_url("red"), {"name": "view", "arguments": "{}"}
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    chat = [
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]},
+        {"role": "tool", "tool_call_id": "a", "content": [{"type": "image_url", "image_url": url}]},
+    ]
+    output = [{"type": "input_image", "image_url": url}]
+    items = [
+        {"type": "function_call", "call_id": "a", **function},
+        {"type": "function_call_output", "call_id": "a", "output": output},
+    ]
+    use = {"type": "tool_use", "id": "a", "name": "view", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a"}
+    messages = [
+        {"role": "assistant", "content": [use]},
+        {"role": "user", "content": [result | {"content": [{"type": "image", "source": source}]}]},
+    ]
+    for path, history in ((CHAT, chat), (RESPONSES, items), (MESSAGES, messages)):
+        body = bodies(stream=stream)[path] | {"input" if path == RESPONSES else "messages": history}
+        assert http.post(path, json=body).is_success
+        after = text_of(router.requests[-1]).partition('role="tool" tool="view" index="1"⟩')[2]
+        assert "image 84x56" in after.partition("⟦message⟩")[0]
+
+
 def test_results_pair_with_their_calls_across_an_image(http, router):
     source = {"type": "base64", "media_type": "image/png", "data": data_url("red").split(",")[1]}
     calls = [{"type": "tool_use", "id": name, "name": name, "input": {}} for name in ("ls", "view")]

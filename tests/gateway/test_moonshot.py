@@ -9,11 +9,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from baton.models import find_model
+from baton.models import ModelFiles
 from cluster_api.keys import unpack_tokens
 from cluster_api.proto import generation_pb2 as pb
 from tests.support import moonshot
-from tests.support.agents import SCHEMA, bodies
+from tests.support.agents import SCHEMA, bodies, json_format
 from tests.support.groups import for_group
 from tests.support.scripted_router import ScriptedRouter, gateway_over
 
@@ -35,7 +35,7 @@ def open_gateway(folder):
     async def script(request):
         yield pb.Output(token_ids=tokenizer.encode(ANSWER), finish=pb.FINISH_STOP)
 
-    flags = find_model("k3-mini", with_weights=False).frontend_flags()
+    flags = ModelFiles(model, is_k3=True, is_seeded=True).frontend_flags()
     own = f"--model={model}", "--set=served_model_name=k3", "--", *flags
     with ScriptedRouter() as router, gateway_over(router, folder, *own) as http:
         router.script = script
@@ -168,13 +168,24 @@ def test_a_request_is_answered_with_the_checkpoints_defaults_and_logs_no_warning
     assert {"temperature": params.temperature, "top_p": params.top_p} == moonshot.SAMPLING_DEFAULTS
 
 
-def test_a_keyword_is_served_or_named(real):
-    def ask(schema, strict):
-        wanted = {"name": "n", "schema": schema, "strict": strict}
-        fields = {"response_format": {"type": "json_schema", "json_schema": wanted}}
-        return real.http.post(CHAT, json=bodies(**fields)[CHAT])
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_keyword_is_served_and_named_if_no_grammar_holds_it(real, path, stream):
+    def ignored(schema):
+        body = bodies(stream=stream)[path] | json_format(path, schema, strict=True)
+        response = real.http.post(path, json=body)
+        assert response.is_success, response.text
+        return response.headers.get("x-baton-ignored")
 
-    assert ask({"type": "integer", "multipleOf": 3}, True).status_code == 200
-    unique = {"type": "array", "uniqueItems": True}
-    assert "`uniqueItems`" in ask(unique, True).json()["error"]["message"]
-    assert ask(unique, False).headers["x-baton-ignored"] == "response_format.uniqueItems"
+    assert ignored({"type": "integer", "multipleOf": 3}) is None
+    assert ignored({"type": "array", "uniqueItems": True}).endswith(".uniqueItems")
+
+
+def test_the_prompt_can_be_echoed_and_counted(real):
+    ids = prompt_of(real, CHAT)
+    for stream in (False, True):
+        body = bodies(stream=stream, return_token_ids=True)[CHAT]
+        assert json.dumps(ids, separators=(",", ":")) in real.http.post(CHAT, json=body).text
+    assert real.http.post(CHAT, json=bodies(echo=True, n=2)[CHAT]).is_success
+    assert real.http.post("/tokenize", json=bodies()[CHAT]).json()["tokens"] == ids
+    assert prompt_of(real, CHAT, truncate_prompt_tokens=9) in (ids[-9:], ids[:9])

@@ -116,7 +116,7 @@ def test_a_key_sets_the_tenant_its_priority_and_its_rate(http, router):
 
 def test_prompts_are_not_logged(http):
     secret = "a-secret-in-the-prompt"
-    part = {"type": "text", "text": None, "note": secret}
+    part = {"type": "text", "text": 1, "note": secret}
     for body in (
         bodies(secret),
         bodies(secret, model="x"),

@@ -204,7 +204,7 @@ async def test_vllms_k3_helpers_give_the_prompt_that_its_own_renderer_gives(gate
     _, ours = await engine.renderer.render_messages_async(messages, params)
     stock = renderer_from_config(engine.vllm_config)
     _, theirs = await stock.render_messages_async(messages, params)
-    assert ours["prompt_token_ids"] == theirs["prompt_token_ids"]
+    assert list(ours["prompt_token_ids"]) == theirs["prompt_token_ids"]
 
 
 async def test_an_effort_that_k3_lacks_becomes_its_nearest(gateway):
@@ -238,7 +238,8 @@ async def test_another_model_gets_a_results_images_and_the_system_text_where_it_
 async def test_responses_items_are_parsed_without_the_union(gateway):
     item = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
     request = gateway.read(ApiPath.RESPONSES, input=[*HELLO, item]).request
-    assert (request.input[1].name, request.input[1].call_id) == ("f", "a")
+    call = {"id": "a", "function": {"name": "f", "arguments": "{}"}}
+    assert request.input[1]["tool_calls"] == [call]
 
 
 async def test_vllms_errors_keep_their_status_and_their_field(gateway):

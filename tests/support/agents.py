@@ -169,6 +169,15 @@ def bodies(text="hi", **fields):
     return {path: {"model": "k3", **body, **fields} for path, body in each.items()}
 
 
+def json_format(path, schema=SCHEMA, **fields):
+    wanted = {"name": "n", "schema": schema, **fields}
+    return {
+        "/v1/chat/completions": {"response_format": {"type": "json_schema", "json_schema": wanted}},
+        "/v1/responses": {"text": {"format": {"type": "json_schema", **wanted}}},
+        "/v1/messages": {"output_config": {"format": {"type": "json_schema", "schema": schema}}},
+    }[path]
+
+
 def events_of(response):
     lines = (line for line in response.iter_lines() if line.startswith("data: {"))
     return (json.loads(line.removeprefix("data: ")) for line in lines)

@@ -30,6 +30,7 @@ LEAVES = st.one_of(
             {"type": "string", "pattern": "^id", "maxLength": 4},
             {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1},
             {"type": "number", "minimum": -2.5, "maximum": 12.25},
+            {"type": "number", "minimum": -1, "exclusiveMaximum": 30, "multipleOf": 0.25},
             {"allOf": [{"type": "integer", "minimum": 3}, {"maximum": 5}]},
             {"allOf": [{"$ref": "#/$defs/point"}, _tagged("p")]},
             {"oneOf": [_tagged("a"), _tagged("b"), {"type": "boolean"}]},

@@ -25,7 +25,7 @@ from gateway.k3.grammar.rules import (
     sequence,
 )
 from gateway.k3.grammar.strings import Strings
-from gateway.k3.grammar.values import Values
+from gateway.k3.grammar.values import Key, Values
 
 _NUM_COUNTED_CALLS = 8  # later calls may carry any index
 _NOT_IN_KEYS = ((0x22, 0x22),)
@@ -48,8 +48,6 @@ class Constraint:
     param: str
     schema: Any
     tool: str | None = None
-    is_strict: bool = False
-    """A keyword that cannot be enforced is then refused, and otherwise only named."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +63,15 @@ class AnswerShape:
 
 
 class AnswerGrammar:
-    """The EBNF of one request's answer. Writing it raises ApiError, and adds to `ignored`."""
+    """The EBNF of one request's answer. Writing it raises ApiError.
+
+    The keywords that it cannot hold are named in `ignored`, and their schemas are in `unheld`.
+    """
 
     def __init__(self, shape: AnswerShape, ids: MarkerIds, ignored: set[str]) -> None:
         self._shape, self._ids, self._ignored, self._rules = shape, ids, ignored, Rules()
-        self._bare = Strings(self._rules, is_escaped=False)
+        self._bare = Strings(self._rules, False, set())
+        self.unheld: list[Constraint] = []
 
     def whole(self) -> str:
         shape, calls = self._shape, self._calls()
@@ -143,13 +145,13 @@ class AnswerGrammar:
 
         return self._rules.define(("arguments", tool.schema is True or tool.tool), build)
 
-    def _argument(
-        self, values: Values, name: str | None, taken: list[str], schema: Any
-    ) -> Expression:
-        if name is None:
-            key = self._bare.other_than(map(_attribute, taken), _NOT_IN_KEYS)
+    def _argument(self, values: Values, name: Key, schema: Any) -> Expression:
+        if isinstance(name, str):
+            key: Expression = literal(_attribute(name))
+        elif isinstance(name, list):
+            key = self._bare.other_than(map(_attribute, name), _NOT_IN_KEYS)
         else:
-            key = literal(_attribute(name))
+            key = either(values.plain(each, True) for each in values.reader.alternatives(name))
         typed = either(
             sequence(
                 literal(f'{each["type"].replace("integer", "number")}"'),
@@ -173,11 +175,8 @@ class AnswerGrammar:
             problem_text = "is too deep, or has a $ref to what is not a schema"
             raise invalid(wanted.param, f"{subject} {problem_text}") from None
         unenforced = values.reader.unenforced
-        # By JSON Schema's rules, a format is only a hint.
-        if wanted.is_strict and (refused := sorted(unenforced - {"format"})):
-            keywords = ", ".join(f"`{keyword}`" for keyword in refused)
-            problem_text = f"has {keywords}, which cannot be enforced: remove it, or `strict`"
-            raise invalid(wanted.param, f"{subject} {problem_text}")
+        if unenforced - {"format"}:  # by JSON Schema's rules, a format is only a hint
+            self.unheld.append(wanted)
         place = f"{wanted.param}.{wanted.tool}" if wanted.tool else wanted.param
         self._ignored.update(f"{place}.{keyword}" for keyword in unenforced)
 

@@ -1,11 +1,15 @@
 """A JSON schema as a list of plain alternatives: one type each, and no `$ref` or combinator."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import combinations
 from typing import Any
 from urllib.parse import unquote
 
 import orjson
+from referencing import Registry, Resource
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
 
 from gateway.k3.grammar.rules import SchemaProblem
 
@@ -71,16 +75,21 @@ class SchemaReader:
                     self.unenforced.add(name)
         return found
 
+    @cached_property
+    def _resolver(self) -> Any:
+        root = Resource.from_contents(self._root, default_specification=DRAFT202012)
+        return Registry().resolver_with_root(root)
+
     def _resolve(self, ref: str) -> Any:
         target = self._root
         try:
             start, *steps = unquote(ref).split("/")
-            if start != "#":
-                raise KeyError
+            if start != "#":  # an anchor, or the `$id` of a part
+                target, steps = self._resolver.lookup(ref).contents, []
             for step in steps:
                 step = step.replace("~1", "/").replace("~0", "~")
                 target = target[int(step) if isinstance(target, list) else step]
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError, Unresolvable):
             target = None
         if not isinstance(target, dict | bool):
             raise SchemaProblem(f"has a $ref to no schema inside itself: {ref[:80]}")
@@ -154,14 +163,18 @@ class SchemaReader:
 
 
 def property_of(schema: Schema, name: str) -> Any:
-    return schema.get("properties", {}).get(name, schema.get("additionalProperties", True))
+    # Whether `name` matches a client's pattern is not asked here.
+    other = bool(schema.get("patternProperties")) or schema.get("additionalProperties", True)
+    return schema.get("properties", {}).get(name, other)
 
 
 def is_open(schema: Schema) -> bool:
     """Whether the grammar writes keys that `schema` does not name."""
     if schema.get("unevaluatedProperties") is False and "additionalProperties" not in schema:
         return False
-    return schema.get("additionalProperties", "properties" not in schema) is not False
+    has_enough = len(schema.get("properties", ())) >= schema.get("minProperties", 0)
+    names_keys = bool(schema.get("patternProperties")) or ("properties" in schema and has_enough)
+    return schema.get("additionalProperties", not names_keys) is not False
 
 
 def _by_type(schema: Schema) -> Iterator[Schema]:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from gateway.k3.grammar.rules import Expression, Rules, either, literal, repeat, sequence
+from gateway.k3.grammar.patterns import in_python
+from gateway.k3.grammar.rules import EMPTY, Expression, Rules, either, literal, repeat, sequence
 
 Ranges = Sequence[tuple[int, int]]
 
@@ -48,15 +49,18 @@ FORMATS = {
 }
 
 
-class Unenforceable(Exception):
-    """Its argument is the keyword."""
+class _Unenforceable(Exception):
+    """A grammar cannot follow this pattern."""
 
 
 class Strings:
-    """Writes the inside of strings, without quotes, into one grammar's rules."""
+    """Writes the inside of strings, without quotes, into one grammar's rules.
 
-    def __init__(self, rules: Rules, is_escaped: bool) -> None:
-        self._rules, self._is_escaped = rules, is_escaped
+    Where it cannot hold a keyword it admits more, and adds the keyword to `unenforced`.
+    """
+
+    def __init__(self, rules: Rules, is_escaped: bool, unenforced: set[str]) -> None:
+        self._rules, self._is_escaped, self._unenforced = rules, is_escaped, unenforced
 
     def of_length(self, least: int = 0, most: int | None = None) -> Expression:
         if not self._is_escaped and (least, most) == (0, None):
@@ -64,17 +68,18 @@ class Strings:
         return self._rules.named(repeat(self._character(_ALL), least, most))
 
     def matching(self, pattern: str, least: int, most: int | None) -> Expression:
-        """Raises Unenforceable. As in JSON Schema, a pattern may match anywhere."""
+        """As in JSON Schema, a pattern may match anywhere."""
         try:
-            parsed = _parser.parse(re.sub(r"\(\?<(?=\w)", "(?P<", pattern))
-        except (re.error, OverflowError):
-            raise Unenforceable("pattern") from None
-        if parsed.state.flags & ~re.UNICODE:
-            raise Unenforceable("pattern")
-        return either(
-            self._sequence(_within(parsed.state, nodes, least, most))
-            for nodes in _whole_matches(list(parsed))
-        )
+            parsed = _parser.parse(in_python(pattern))
+            if parsed.state.flags & ~re.UNICODE:
+                raise _Unenforceable
+            return either(
+                self._sequence(_within(parsed.state, nodes, least, most, self._unenforced))
+                for nodes in _whole_matches(list(parsed))
+            )
+        except (re.error, OverflowError, _Unenforceable):
+            self._unenforced.add("pattern")
+            return self.of_length(least, most)
 
     def other_than(self, names: Iterable[str], banned: Ranges = ()) -> Expression:
         """Any string but `names`, without `banned` characters."""
@@ -101,11 +106,14 @@ class Strings:
             case "MAX_REPEAT" | "MIN_REPEAT":
                 most = None if value[1] == _parser.MAXREPEAT else value[1]
                 return repeat(self._sequence(value[2]), value[0], most)
+            case "ASSERT" | "ASSERT_NOT" | "AT":  # a look-around or a boundary writes nothing
+                self._unenforced.add("pattern")
+                return EMPTY
         return self._character(_ranges_of(operation, value))
 
     def _character(self, ranges: Ranges) -> Expression:
         if not self._is_escaped:
-            return _class_of(ranges)
+            return self._rules.named(_class_of(ranges)) if ranges[8:] else _class_of(ranges)
         plain = _class_of(_without(ranges, _ESCAPED))
         if ranges == _ALL:
             return either((plain, self._rules.named(_ESCAPE)))
@@ -130,7 +138,9 @@ def _whole_matches(nodes: list[Any]) -> Iterable[list[Any]]:
     yield [_PADDING] * (not has_start) + inner + [_PADDING] * (not has_end)
 
 
-def _within(state: Any, nodes: list[Any], least: int, most: int | None) -> list[Any] | None:
+def _within(
+    state: Any, nodes: list[Any], least: int, most: int | None, unenforced: set[str]
+) -> list[Any] | None:
     """`nodes` held to a length, which is possible if just one run of characters varies."""
     widths = [_parser.SubPattern(state, [node]).getwidth() for node in nodes]
     shortest, longest = sum(w[0] for w in widths), sum(w[1] for w in widths)
@@ -141,7 +151,8 @@ def _within(state: Any, nodes: list[Any], least: int, most: int | None) -> list[
     index, *others = (i for i, (low, high) in enumerate(widths) if low != high)
     operation, value = nodes[index]
     if others or not str(operation).endswith("_REPEAT") or value[2].getwidth() != (1, 1):
-        raise Unenforceable("minLength" if shortest < least else "maxLength")
+        unenforced.add("minLength" if shortest < least else "maxLength")
+        return nodes
     fixed = shortest - value[0]
     high = value[1] if most is None else min(value[1], most - fixed)
     run = operation, (max(value[0], least - fixed), high, value[2])
@@ -162,7 +173,8 @@ def _ranges_of(operation: Any, value: Any) -> Ranges:
             name = str(value).rpartition("_")[2]
             if "NOT" not in str(value):
                 return _CATEGORIES[name]
-            return _without(_ALL, [*_CATEGORIES[name], *(_ODD_SPACES * (name == "SPACE"))])
+            odd = _ODD_SPACES if name == "SPACE" else ()
+            return _without(_ALL, [*_CATEGORIES[name], *odd])
         case "IN":
             is_negated = str(value[0][0]) == "NEGATE"
             members = [each for node in value[is_negated:] for each in _ranges_of(*node)]
@@ -170,14 +182,23 @@ def _ranges_of(operation: Any, value: Any) -> Ranges:
                 members += _ODD_SPACES
             others = _without(_ALL, members)
             return others if is_negated else _without(_ALL, others)
-    raise Unenforceable("pattern")  # a look-around, a back-reference or a word boundary
+    raise _Unenforceable  # a back-reference, or a group with flags
 
 
 def _without(ranges: Ranges, removed: Ranges) -> Ranges:
-    for start, end in removed:
-        sides = (((a, min(b, start - 1)), (max(a, end + 1), b)) for a, b in ranges)
-        ranges = [(a, b) for pair in sides for a, b in pair if a <= b]
-    return tuple(ranges)
+    """`ranges` are in order, and so is the result."""
+    kept, cuts = [], sorted(removed, reverse=True)
+    for low, high in ranges:
+        while cuts and cuts[-1][0] <= high and low <= high:
+            start, end = cuts[-1]
+            if start > low:
+                kept.append((low, start - 1))
+            low = max(low, end + 1)
+            if end <= high:
+                cuts.pop()
+        if low <= high:
+            kept.append((low, high))
+    return tuple(kept)
 
 
 def _class_of(ranges: Ranges) -> Expression:

@@ -1,7 +1,8 @@
 """The values that fit a schema, spaced as K3's encoder writes them back into a prompt."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any
 
 from jsonschema import Draft202012Validator
@@ -18,14 +19,17 @@ from gateway.k3.grammar.rules import (
     sequence,
 )
 from gateway.k3.grammar.schemas import Schema, SchemaReader, is_open, key_of, property_of
-from gateway.k3.grammar.strings import FORMATS, Strings, Unenforceable
+from gateway.k3.grammar.strings import FORMATS, Strings
 
-Member = Callable[[str | None, list[str], Any], Expression]
-"""Writes a key and a value by its schema. A key of None is any but those in the list."""
+Key = str | list[str] | Schema
+"""That key, any but those in the list, or any that fits a string's schema."""
+Member = Callable[[Key, Any], Expression]
+"""Writes a key, and a value by its schema."""
 
 _COMMA, _QUOTE = literal(", "), literal('"')
 _MAX_UNORDERED = 6  # keys in any order, each once, take a rule for each subset
-_IDLE = {  # the keywords that no grammar here enforces, with the values that ask for nothing
+# The keywords that no grammar here holds in full, with the values that ask for nothing.
+_IDLE: dict[str, list[Any]] = {
     "uniqueItems": [False],
     "contains": [],
     "unevaluatedItems": [True, {}],
@@ -44,7 +48,9 @@ class Values:
 
     def __init__(self, rules: Rules, root: Any) -> None:
         self._rules, self.reader = rules, SchemaReader(root)
-        self._bare, self._escaped = Strings(rules, False), Strings(rules, True)
+        self._bare, self._escaped = (
+            Strings(rules, is_escaped, self.reader.unenforced) for is_escaped in (False, True)
+        )
 
     def json(self, schema: Any) -> Expression:
         def build() -> Expression:
@@ -77,11 +83,10 @@ class Values:
         self._pass_over(*(k for k in _IDLE.keys() & schema.keys() if schema[k] not in _IDLE[k]))
         required = frozenset(schema.get("required", ()))
         names = list(dict.fromkeys([*schema.get("properties", ()), *schema.get("required", ())]))
-        named = {n: self._rules.named(member(n, [], property_of(schema, n))) for n in names}
-        other = None
-        if is_open(schema):
-            other = self._rules.named(member(None, names, schema.get("additionalProperties", True)))
-        if schema.get("minProperties", 0) > max(len(required), 1):
+        named = {n: self._rules.named(member(n, property_of(schema, n))) for n in names}
+        other = self._rules.named(either(member(*each) for each in _unnamed(schema, names)))
+        fewest = int(schema.get("minProperties", 0))
+        if fewest > max(len(required), 1):
             self._pass_over("minProperties")
         most_others = None
         if "maxProperties" in schema:
@@ -104,7 +109,7 @@ class Values:
                     for i, name in enumerate(left)
                 ]
                 if required.isdisjoint(left):
-                    least = int(is_first and schema.get("minProperties", 0) > 0)
+                    least = max(fewest - len(names) * (not is_first), 0)
                     options.append(_listed(other, lead, separator, least, most_others))
                 return either(options)
 
@@ -115,11 +120,14 @@ class Values:
                 after(tuple(names[start:]), False), after(tuple(names[start:]), True)
         return after(tuple(names), True)
 
-    def _json_member(self, name: str | None, taken: list[str], schema: Any) -> Expression:
-        if name is not None:
+    def _json_member(self, name: Key, schema: Any) -> Expression:
+        if isinstance(name, str):
             return sequence(literal(f"{_dump(name)}: "), self.json(schema))
-        key = self._escaped.other_than(taken)
-        return sequence(_QUOTE, key, literal('": '), self.json(schema))
+        if isinstance(name, list):
+            key = sequence(_QUOTE, self._escaped.other_than(name), _QUOTE)
+        else:
+            key = self.json(name)
+        return sequence(key, literal(": "), self.json(schema))
 
     def _items(self, schema: Schema) -> Expression:
         least, most = int(schema.get("minItems", 0)), _count(schema.get("maxItems"))
@@ -142,22 +150,22 @@ class Values:
             pattern = f"^({FORMATS[schema['format']]})$"
         elif "format" in schema:
             self._pass_over("format")
-        try:
-            if pattern is None:
-                inside = strings.of_length(least, most)
-            else:
-                inside = strings.matching(pattern, least, most)
-        except Unenforceable as error:
-            self._pass_over(error.args[0] if "pattern" in schema else "format")
+        if pattern is None:
             inside = strings.of_length(least, most)
+        else:
+            inside = strings.matching(pattern, least, most)
         return inside if is_bare else self._rules.named(sequence(_QUOTE, inside, _QUOTE))
 
-    def _step(self, schema: Schema) -> int | None:
+    def _step(self, schema: Schema) -> Fraction | None:
+        is_whole = schema["type"] == "integer"
         if "multipleOf" in schema:
-            if numbers.can_enforce_step(schema["multipleOf"]):
-                return int(schema["multipleOf"])
+            step = Fraction(str(schema["multipleOf"]))
+            step = Fraction(step.numerator) if is_whole else step
+            if numbers.can_enforce_step(step):
+                return step
             self._pass_over("multipleOf")
-        return 1 if schema["type"] == "integer" else None
+            is_whole |= step.denominator == 1
+        return Fraction(1) if is_whole else None
 
     def _fitting(self, schema: Schema) -> list[Any]:
         """The `enum`'s values that fit the other keywords. No client's regex or $ref is run."""
@@ -170,6 +178,17 @@ class Values:
 
     def _pass_over(self, *keywords: str) -> None:
         self.reader.unenforced.update(keywords)
+
+
+def _unnamed(schema: Schema, names: list[str]) -> Iterator[tuple[Key, Any]]:
+    """The kinds of key that an object takes beside its `names`, each with its value's schema."""
+    given = schema.get("propertyNames", True)
+    is_free = given in _IDLE["propertyNames"]
+    for pattern, value in schema.get("patternProperties", {}).items():
+        yield {"type": "string", "pattern": pattern}, value
+    if is_open(schema):
+        key: Key = names if is_free else {"type": "string", "allOf": [given]}
+        yield key, schema.get("additionalProperties", True)
 
 
 def _listed(

@@ -1,12 +1,13 @@
 """What the calls on vLLM's handlers have in common."""
 
 from abc import abstractmethod
+from collections.abc import Set
 from typing import Any
 
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
 from gateway.apis import checks
-from gateway.apis.tools import Function, read_allowed_tools, read_tool_use
+from gateway.apis.tools import Function, check_names, read_allowed_tools, read_tool_use
 from gateway.body import Body
 from gateway.context import RequestContext
 from gateway.frontend import ApiCall
@@ -61,14 +62,18 @@ class HandlerCall(ApiCall):
         body["tool_choice"] = mode
         return {**choice, "mode": mode}
 
-    def read_tools(self, request: Any, functions: list[Function] | None = None) -> None:
-        """`functions` are by default those of a Chat Completions request."""
+    def read_tools(
+        self, request: Any, functions: list[Function] | None = None, found: Set[str] = frozenset()
+    ) -> None:
+        """`functions` are by default a Chat request's. The history has loaded those in `found`."""
         if functions is None:
             functions = [vars(tool.function) for tool in request.tools or ()]
         self.check_count("tools", len(functions), "tools")
+        check_names(function["name"] for function in functions if function["name"] not in found)
         choice, only = getattr(request, "tool_choice", None), self._allowed_tools
         if not isinstance(choice, str | None):
-            choice, only = "required", [getattr(choice, "function", choice).name]
+            named: Any = getattr(choice, "function", choice)
+            choice, only = "required", [named.name]
         is_parallel = getattr(request, "parallel_tool_calls", None) is not False
         self.context.tool_use = read_tool_use(functions, choice, only, is_parallel)
         if self._allowed_tools is not None and not self.serving.is_k3:
@@ -77,6 +82,6 @@ class HandlerCall(ApiCall):
             pairs = zip(request.tools, names, strict=True)
             request.tools = [tool for tool, name in pairs if name in self._allowed_tools]
 
-    def read_format(self, param: str, schema: Any, is_strict: bool | None) -> None:
+    def read_format(self, param: str, schema: Any) -> None:
         checks.check_schemas(param, [schema])
-        self.context.format_param, self.context.is_format_strict = param, bool(is_strict)
+        self.context.format_param = param

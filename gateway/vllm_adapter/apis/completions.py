@@ -56,9 +56,8 @@ class ChatCall(HandlerCall):
         self.context.num_choices = request.n or 1
         self.check_count("n", self.context.num_choices, "choices")
         _check_output_schemas(request)
-        if wanted := request.response_format:
-            wrapper = getattr(wanted, "json_schema", None)
-            self.read_format("response_format", None, wrapper and wrapper.strict)
+        if request.response_format:
+            self.context.format_param = "response_format"
         return request
 
     def read_chat(self, model: Any, body: Body) -> Any:

@@ -12,8 +12,9 @@ from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
-from gateway.apis.messages import MessagesReader, as_object
-from gateway.apis.tools import check_strict
+from gateway.apis.messages import MessagesReader, as_object, known_changes, tool_changes
+from gateway.apis.thinking import read_messages_thinking
+from gateway.apis.tools import check_declarations
 from gateway.body import Body
 from gateway.conversation import Message
 from gateway.errors import ApiError, invalid
@@ -31,11 +32,13 @@ class MessagesCall(HandlerCall):
 
     def read(self, body: Body) -> Any:
         extensions = {name: body.pop(name) for name in _EXTENSIONS if name in body}
-        check_strict("tools", body.get("tools"))
+        check_declarations("tools", body.get("tools"))
+        read_messages_thinking(body, self.context.ignored)
         if not isinstance(messages := body.get("messages"), list):
             raise invalid("messages", "must be a list")
         # vLLM gets only the changes to the tools: its conversion drops what it does not know.
-        given = self.validate(self.model, body | {"messages": _changes(messages), "system": None})
+        changes = known_changes(body.get("tools"), messages, self.context.ignored)
+        given = self.validate(self.model, body | {"messages": changes, "system": None})
         if body.get("metadata"):
             self.context.ignored.add("metadata")
         is_k3 = self.serving.is_k3
@@ -58,7 +61,7 @@ class MessagesCall(HandlerCall):
 
     def _check_tools(self, request: Any) -> None:
         if request.response_format:
-            self.read_format("output_config", request.response_format.json_schema.json_schema, None)
+            self.read_format("output_config", request.response_format.json_schema.json_schema)
         names, choice = [tool.function.name for tool in request.tools or ()], request.tool_choice
         if choice in (None, "auto", "none"):
             request.tool_choice = choice if names else "none"
@@ -69,7 +72,7 @@ class MessagesCall(HandlerCall):
     def _read_messages(self, system: Any, given: list[Any]) -> list[Message]:
         is_k3 = self.serving.is_k3
         reader = MessagesReader(self.context.ignored, takes_images_in_results=is_k3)
-        if isinstance(system, list) and _changes([{"role": "system", "content": system}]):
+        if tool_changes([{"role": "system", "content": system}]):
             raise invalid("system", "takes only text")
         messages = reader.read({"role": "system", "content": system}, "system")
         for index, message in enumerate(given):
@@ -136,12 +139,3 @@ class CountTokensCall(MessagesCall):
 
     def dump(self, answer: Any) -> Any:
         return answer.model_dump(exclude_none=True)
-
-
-def _changes(messages: list[Any]) -> list[Any]:
-    """The blocks of system messages that add or remove a tool."""
-    systems = (m for m in messages if isinstance(m, dict) and m.get("role") == "system")
-    lists = (m["content"] for m in systems if isinstance(m.get("content"), list))
-    kinds = ("tool_addition", "tool_removal")
-    blocks = [b for each in lists for b in each if isinstance(b, dict) and b.get("type") in kinds]
-    return [{"role": "system", "content": blocks}] if blocks else []

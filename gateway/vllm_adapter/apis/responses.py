@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from openai.types.responses import ResponseToolSearchOutputItem
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.renderers.params import TokenizeParams
@@ -14,8 +15,6 @@ from gateway.errors import ApiError
 from gateway.frontend import server_event
 from gateway.vllm_adapter.apis.call import HandlerCall
 
-_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_call", "tool_search_output")
-
 
 class ResponsesCall(HandlerCall):
     model: Any = ResponsesRequest
@@ -24,20 +23,20 @@ class ResponsesCall(HandlerCall):
 
     def read(self, body: Body) -> Any:
         self._choice = self.take_allowed_tools(body)
-        prepare_responses(body, self.context.ignored)
+        messages = prepare_responses(body, self.context.ignored)
         body.setdefault("request_id", f"resp_{self.request_id}")
-        items = body.get("input")
-        if isinstance(items, list):
-            # The rest skip vLLM's union of forty types: `ConversationReader` checks them.
-            body["input"] = [item for item in items if item.get("type") in _ITEMS_WITH_TOOLS]
+        # The messages skip vLLM's union of forty types: `ConversationReader` checks them.
         request = self.validate(self.model, body)
-        if isinstance(items, list):
-            kept = [item for item in items if item.get("type") != "additional_tools"]
-            request.input = ResponsesRequest.input_item_parsing({"input": kept})["input"]
-        self.read_tools(request, iter_response_function_tool_dicts(request.tools))
+        searches = []
+        if messages is not None:
+            searches = [i for i in request.input if isinstance(i, ResponseToolSearchOutputItem)]
+            request.input = messages
+        found = iter_response_function_tool_dicts([t for each in searches for t in each.tools])
+        functions = iter_response_function_tool_dicts(request.tools)
+        self.read_tools(request, functions, {function["name"] for function in found})
         if wanted := request.text and request.text.format:
             schema = getattr(wanted, "schema_", None)
-            self.read_format("text.format", schema, getattr(wanted, "strict", None))
+            self.read_format("text.format", schema)
             self.context.response_format = {"type": wanted.type, "json_schema": {"schema": schema}}
         if request.reasoning and request.reasoning.summary:
             self.context.ignored.add("reasoning.summary")
