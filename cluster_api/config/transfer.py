@@ -34,6 +34,11 @@ class TransferConfig(Section):
 
     By default 8 MiB over TCP, and 64 MiB otherwise.
     """
+    share_reads: bool = True
+    """Ranks on one machine that need the same bytes each read a share, and pass it to the others.
+
+    This takes two windows of host memory for each rank.
+    """
     quarantine_bytes: Bytes = ByteSize(512 << 20)
     """The most staging memory that a rank sets aside after failed reads.
 

@@ -5,9 +5,9 @@ object has every layer and token, so under pipeline or context parallelism sever
 pieces of it. They take turns at writing such objects, and fetch the other pieces for them.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +66,7 @@ class Window:
     """For `copy_units`, into the cache. Each source counts from the window's first byte."""
     objects: Objects | None = None
     others: Sequence[int] = ()
-    """In a write, the other ranks that hold pieces of it."""
+    """The other ranks that hold pieces of it, or in a read, that wait for it."""
 
     @property
     def staged_bytes(self) -> int:
@@ -156,6 +156,27 @@ class Packing:
                         objects = Objects(index, range(head, head + 1), *place)
                         yield self._window(names, objects, blocks, is_write)
 
+    def share_out(
+        self, windows: Iterable[Window], members: Sequence[Slice], first: int, awaited: list[str]
+    ) -> Iterator[Window]:
+        """Those that this rank reads, if `members` with the same heads take turns from `first` on.
+
+        The first name of each other window is added to `awaited`.
+        """
+        sharers = [self._with_own_heads(members, family) for family in self._families]
+        turns = [count(first) for _ in self._families]
+        for window in windows:
+            assert window.objects is not None
+            ranks, turn = sharers[window.objects.family], next(turns[window.objects.family])
+            if ranks[turn % len(ranks)] == self._own.rank:
+                yield replace(window, others=[rank for rank in ranks if rank != self._own.rank])
+            else:
+                awaited.append(window.names[0])
+
+    def window_of(self, objects: Objects, blocks: Blocks) -> Window:
+        """For `scatter` alone."""
+        return self._window([], objects, blocks, is_write=False)
+
     def written_rows(self, links: Sequence[ChainLink]) -> dict[str, ChainLink]:
         """The objects of rows that are this rank's to write, by name."""
         return {
@@ -194,12 +215,12 @@ class Packing:
 
     def _find_writers(self, family: Family) -> list[int]:
         """The ranks that hold this rank's heads of a family, without replicas."""
+        originals = (each for each in self._own.of_ranks if each.is_original[family.regions].any())
+        return self._with_own_heads(originals, family)
+
+    def _with_own_heads(self, slices: Iterable[Slice], family: Family) -> list[int]:
         heads = _heads_of(self._own, family)
-        return [
-            each.rank
-            for each in self._own.of_ranks
-            if _heads_of(each, family) == heads and each.is_original[family.regions].any()
-        ]
+        return [each.rank for each in slices if _heads_of(each, family) == heads]
 
     def _window(self, names: list[str], objects: Objects, blocks: Blocks, is_write: bool) -> Window:
         size = objects.length * self._families[objects.family].head_bytes

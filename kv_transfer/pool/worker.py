@@ -21,9 +21,11 @@ from kv_transfer.pool.objects import StoreOutcome
 from kv_transfer.pool.packing import Objects, Packing, Pieces, Window, fit_window_bytes
 from kv_transfer.pool.parts import names_for
 from kv_transfer.pool.sources import OpenWrites, WriteSource
+from kv_transfer.worker.exchange import SharedPull
 from kv_transfer.worker.host_copies import HostCopier
 from kv_transfer.worker.links import RankLinkError, RankLinks
 from kv_transfer.worker.memory import CacheMemory
+from kv_transfer.worker.shared_memory import pin
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +59,7 @@ class PoolWorker:
         self._links, self._writes = links, OpenWrites()
         self._names = names_for(memory.layout, fingerprint)
         self._window_bytes = size = fit_window_bytes(memory.layout, config.pool.window_bytes)
+        self._packing = Packing(memory, self._names, size)
         num_cores = len(os.sched_getaffinity(0))
         num_readers = config.pool.num_read_lanes or min(8, max(2, num_cores // 2))
         num_lanes = _NUM_WRITE_LANES + num_readers
@@ -64,11 +67,7 @@ class PoolWorker:
         self.client = StoreClient(config, offsets.stop, num_lanes + 1)
         self._staging = torch.frombuffer(self.client.buffer, dtype=torch.uint8)
         self._on_gpu = memory.device.type == "cuda"
-        if self._on_gpu:
-            # CUDA keeps a failure for the thread's next kernel to raise, so this one has no next.
-            pinning = threading.Thread(target=self._pin_staging)
-            pinning.start()
-            pinning.join()
+        pin(self._staging, memory.device, "the pool's buffer")
         slots = [StagingSlot(at, self._staging[at : at + size]) for at in offsets]
         self._writers = WindowLanes(slots[:_NUM_WRITE_LANES], memory.device, priority=0)
         self._readers = WindowLanes(slots[_NUM_WRITE_LANES:], memory.device, priority=-1)
@@ -89,19 +88,27 @@ class PoolWorker:
     def take_reports(self) -> list[PoolReport]:
         return [self._reports.get() for _ in range(self._reports.qsize())]
 
-    def read(self, job: PullJob, is_wanted: Callable[[], bool]) -> int:
-        """Fill the job's blocks beyond its held rows. Returns the bytes, or raises PoolError."""
+    def read(
+        self, job: PullJob, is_wanted: Callable[[], bool], shared: SharedPull | None = None
+    ) -> int:
+        """Fill the job's blocks beyond its held rows. Returns the bytes that this rank read.
+
+        Raises PoolError, or RankLinkError.
+        """
         end = ChainLink(job.num_tokens, job.key, job.chain[-1])
         names, first_row = self._find_format(end), job.copied.stop
         packing = Packing(self.memory, names, self._window_bytes)
         lacking = [link for link in names.row_links(end, job.chain) if link.num_tokens > first_row]
-        windows = chain(
-            [Window([names.of(MARKER, end)], 0, _NO_COPIES)],
+        windows: Iterable[Window] = chain(
             packing.state_windows(end, job.blocks, is_write=False),
             packing.row_windows(lacking, job.blocks, False, first_row),
         )
+        awaited: list[str] = []
+        if shared:
+            windows = packing.share_out(windows, shared.members, shared.number, awaited)
+        windows = chain([Window([names.of(MARKER, end)], 0, _NO_COPIES)], windows)
         try:
-            return self._readers.move(partial(self._read_window, is_wanted), windows)
+            moved_bytes = self._readers.move(partial(self._read_window, is_wanted, shared), windows)
         except PoolError as error:
             if error.outcome != StoreOutcome.REJECTED:
                 raise
@@ -111,17 +118,17 @@ class PoolWorker:
             # Its rows too: whoever computes it again would take them for sound, and skip them.
             self.client.call("remove", names.of_entry(end, job.chain))
             raise
+        if shared:
+            shared.wait_for(awaited)
+        return moved_bytes
+
+    def accept(self, job: PullJob, objects: Objects, staged: torch.Tensor) -> None:
+        """Write a window that another rank has read."""
+        self._scatter(self._packing.window_of(objects, job.blocks), staged)
 
     def finish_device_work(self) -> None:
         if event := self._record_event():
             event.synchronize()
-
-    def _pin_staging(self) -> None:
-        torch.cuda.set_device(self.memory.device)
-        cudart = torch.cuda.cudart()
-        status = cudart.cudaHostRegister(self._staging.data_ptr(), len(self._staging), 0)
-        if status != cudart.cudaError.success:
-            logger.warning("the pool's buffer cannot be pinned (%s), so copies are slower", status)
 
     def _record_event(self) -> "torch.cuda.Event | None":
         if not self._on_gpu:
@@ -171,16 +178,28 @@ class PoolWorker:
             raise PoolError(StoreOutcome.MISSING)
         return formats[list(found).index(True)]
 
-    def _read_window(self, is_wanted: Callable[[], bool], window: Window, slot: StagingSlot) -> int:
+    def _read_window(
+        self,
+        is_wanted: Callable[[], bool],
+        shared: SharedPull | None,
+        window: Window,
+        slot: StagingSlot,
+    ) -> int:
         if not is_wanted():
             raise InterruptedError("the request ended")
         outcome = self.client.call("get", window.names, slot.offset, window.size)
         if outcome != StoreOutcome.DONE:
             raise PoolError(outcome)
-        staged = slot.bytes[: window.staged_bytes].to(self.memory.device, non_blocking=True)
+        staged = slot.bytes[: window.staged_bytes]
+        self._scatter(window, staged)
+        if shared:
+            shared.send(window.others, window.names[0], window.objects, staged)
+        return len(window.names) * window.size
+
+    def _scatter(self, window: Window, on_host: torch.Tensor) -> None:
+        staged = on_host.to(self.memory.device, non_blocking=True)
         window.scatter(staged)
         self.finish_device_work()
-        return len(window.names) * window.size
 
     def _write(self, job: PoolWrite) -> int:
         end, names = ChainLink(job.num_tokens, job.key, job.chain[-1]), self._names

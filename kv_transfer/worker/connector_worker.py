@@ -4,14 +4,17 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from cluster_api.config import Config
-from kv_transfer.messages import PullReport, RankJobs, RankResults
+from kv_transfer.messages import PullJob, PullReport, RankJobs, RankResults
 from kv_transfer.mooncake.transport import MooncakeTransport
+from kv_transfer.pool.packing import fit_window_bytes
 from kv_transfer.pool.pull import PoolPull
 from kv_transfer.pool.worker import PoolWorker
+from kv_transfer.worker.exchange import RankExchange, SharedPull
 from kv_transfer.worker.host_copies import BatchCopy, HostCopier
 from kv_transfer.worker.host_memory import HostMemory
 from kv_transfer.worker.links import AllGather, RankLinks
@@ -57,6 +60,13 @@ class SnapshotConnectorWorker:
         links = None
         if memory.num_ranks > 1:
             links = RankLinks(config.reachable_host, all_gather, self._use_own_stream)
+        self._exchange: RankExchange | None = None
+        # On one host a peer's memory is nearer than another rank's copy.
+        self._shares_peers_bytes = config.transfer.protocol != "nvlink_intra"
+        if links and config.transfer.share_reads:
+            pooled = fit_window_bytes(memory.layout, config.pool.window_bytes) * config.pool.is_used
+            if largest := max(pooled, self._window_bytes * self._shares_peers_bytes):
+                self._exchange = RankExchange.join(memory, largest, links, all_gather)
         self._pool: PoolWorker | None = None
         if config.pool.is_used:
             self._pool = PoolWorker(
@@ -77,16 +87,13 @@ class SnapshotConnectorWorker:
         """Before the step's forward pass, so that bytes move while it runs."""
         self.host_copier.submit(job for job in jobs.host if not job.is_save)
         for job in jobs.pulls:
-            pull = (
-                PoolPull(job, self._pool)
-                if self._pool and job.chain
-                else PeerPull(job, self._memory, self._lanes, self._fingerprint, self._window_bytes)
-            )
-            self._pulls[job.attempt_id] = pull
+            is_shared = job.chain or self._shares_peers_bytes
+            shared = self._exchange.begin() if self._exchange and is_shared else None
+            pull = self._pulls[job.attempt_id] = self._make_pull(job, shared)
             # The held rows may come from a step that the GPU has not finished.
             queued = torch.cuda.current_stream().record_event() if self._on_gpu else None
             threading.Thread(
-                target=self._run, args=(job.attempt_id, pull, queued), daemon=True
+                target=self._run, args=(job.attempt_id, pull, shared, queued), daemon=True
             ).start()
         for offer in jobs.offers:
             if running := self._pulls.get(offer.lease_id):
@@ -133,8 +140,18 @@ class SnapshotConnectorWorker:
             torch.cuda.set_device(self._memory.device)
             torch.cuda.set_stream(self._stream)
 
+    def _make_pull(self, job: PullJob, shared: SharedPull | None) -> PeerPull | PoolPull:
+        if self._pool and job.chain:
+            return PoolPull(job, self._pool, shared)
+        memory, lanes = self._memory, self._lanes
+        return PeerPull(job, memory, lanes, self._fingerprint, self._window_bytes, shared)
+
     def _run(
-        self, attempt_id: str, pull: PeerPull | PoolPull, queued: "torch.cuda.Event | None"
+        self,
+        attempt_id: str,
+        pull: PeerPull | PoolPull,
+        shared: SharedPull | None,
+        queued: "torch.cuda.Event | None",
     ) -> None:
         try:
             self._use_own_stream()
@@ -145,6 +162,8 @@ class SnapshotConnectorWorker:
         except Exception as error:
             logger.exception("pull %s failed", attempt_id)
             report = PullReport(attempt_id, repr(error), 0, 0.0)
+        if shared:
+            report = replace(report, error=shared.close(report.error))
         self._finished.put(report)
         self._on_progress()
 

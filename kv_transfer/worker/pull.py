@@ -3,7 +3,9 @@
 import logging
 import queue
 import time
+from collections.abc import Hashable
 from concurrent.futures import FIRST_EXCEPTION, wait
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,11 +13,14 @@ import torch
 from torch import Tensor
 
 from cluster_api.proto.snapshot_pb2 import Offer
+from kv_transfer.layout import Layout
 from kv_transfer.messages import PullJob, PullReport
 from kv_transfer.mooncake.transport import TransferError
+from kv_transfer.worker.exchange import SharedPull
+from kv_transfer.worker.links import RankLinkError
 from kv_transfer.worker.memory import CacheMemory
 from kv_transfer.worker.read_pool import StagedReadPool
-from kv_transfer.worker.reads import SnapshotRead, plan_reads
+from kv_transfer.worker.reads import SnapshotRead, plan_share
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +38,14 @@ class PeerPull:
         lanes: StagedReadPool,
         fingerprint: str,
         window_bytes: int,
+        shared: SharedPull | None = None,
     ) -> None:
+        """With `shared`, other ranks may write to the blocks until it is closed."""
         self._job, self._memory, self._lanes = job, memory, lanes
         self._fingerprint, self._window_bytes = fingerprint, window_bytes
         self._offers: queue.SimpleQueue[Offer] = queue.SimpleQueue()
-        self._withdrawn = ""
+        self._shared, self._num_parts, self._withdrawn = shared, 0, ""
+        self._awaited: list[Hashable] = []
         self._moved_bytes, self._seconds = 0, 0.0
 
     def add_offer(self, offer: Offer) -> None:
@@ -52,13 +60,19 @@ class PeerPull:
             self._memory.copy_rows(job.held, job.blocks, job.copied)
             self._memory.clear_page_ends(job.blocks, job.num_tokens)
             self._finish_device_work()
+            if self._shared:
+                self._shared.open(self._accept_shared, self.add_offer)
             next_row = 0
             while next_row < job.num_tokens:
                 offer = self._offers.get()
                 self._check(offer, next_row)
                 self._read_part(offer)
                 next_row = offer.end_row
-        except TransferError as failure:
+            if self._shared:
+                started = time.perf_counter()
+                self._shared.wait_for(self._awaited)
+                self._seconds += time.perf_counter() - started
+        except (TransferError, RankLinkError) as failure:
             error = str(failure)
         except Exception as failure:
             logger.exception("pull %s failed", job.attempt_id)
@@ -77,9 +91,14 @@ class PeerPull:
 
     def _read_part(self, offer: Offer) -> None:
         started = time.perf_counter()
-        reads = plan_reads(self._memory.slice, offer, self._job.copied.stop, self._window_bytes)
+        own, shared = self._memory.slice, self._shared
+        members, turn = (shared.members, shared.number + self._num_parts) if shared else ([own], 0)
+        place = self._job.copied.stop, self._window_bytes
+        reads, awaited = plan_share(own, members, offer, *place, turn)
+        self._awaited += awaited
+        self._num_parts += 1
         peer = offer.shards[0].endpoint
-        futures = [self._lanes.submit(read, partial(self._accept, read), peer) for read in reads]
+        futures = [self._lanes.submit(read, partial(self._on_read, read), peer) for read in reads]
         wait(futures, return_when=FIRST_EXCEPTION)
         begun = [future for future in futures if not future.cancel()]
         wait(begun)
@@ -88,9 +107,17 @@ class PeerPull:
             future.result()
         self._moved_bytes += sum(read.num_bytes for read in reads)
 
-    def _accept(self, read: SnapshotRead, staged: Tensor) -> None:
+    def _on_read(self, read: SnapshotRead, staged: Tensor) -> None:
         if self._withdrawn:
             raise TransferError(self._withdrawn)
+        self._accept(read, staged)
+        if self._shared and read.others:
+            self._shared.send(read.others, read.label, _with_layout(read, Layout(())), staged)
+
+    def _accept_shared(self, read: SnapshotRead, staged: Tensor) -> None:
+        self._accept(_with_layout(read, self._memory.layout), staged)
+
+    def _accept(self, read: SnapshotRead, staged: Tensor) -> None:
         staged = staged.to(self._memory.device, non_blocking=True)
         self._verify(read, staged)
         self._memory.scatter(read.content, staged, self._job.blocks, self._job.num_tokens)
@@ -105,3 +132,9 @@ class PeerPull:
     def _finish_device_work(self) -> None:
         if self._memory.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
+
+
+def _with_layout(read: SnapshotRead, layout: Layout) -> SnapshotRead:
+    """A read goes to other ranks without its layout, which is large and which they have."""
+    content = read.content._replace(source=replace(read.content.source, layout=layout))
+    return replace(read, pieces=[], content=content)

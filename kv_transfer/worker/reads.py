@@ -1,7 +1,8 @@
 """Planning a pull: which bytes one rank needs from which of the source's ranks."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,10 @@ class Read:
 class SnapshotRead(Read):
     content: Content
     checksums: NDArray[np.uint64]
+    others: Sequence[int] = ()
+    """The other ranks that wait for these bytes."""
+    label: Hashable = None
+    """The same for the same bytes, whichever replica they come from."""
 
 
 def chunk_units(kind: CacheKind) -> int:
@@ -66,16 +71,57 @@ def plan_reads(
     target: Slice, offer: Offer, first_row: int, window_bytes: int
 ) -> list[SnapshotRead]:
     """What `target` lacks of this part, given the rows below `first_row`, a chunk's edge."""
-    sources, reads = CacheAddresses.of_offer(target.layout, offer), []
-    for rank, strand in _row_sources([source.slice for source in sources], target):
-        spreads = _spreads_needed(sources[rank].slice, strand, target)
-        for units in _windows(sources[rank].slice, strand, offer, first_row, window_bytes):
-            if _has_any(spreads, strand, units):
-                reads.append(_read_rows(sources[rank], strand, offer, units))
+    return plan_share(target, [target], offer, first_row, window_bytes, 0)[0]
+
+
+def plan_share(
+    target: Slice,
+    members: Sequence[Slice],
+    offer: Offer,
+    first_row: int,
+    window_bytes: int,
+    turn: int,
+) -> tuple[list[SnapshotRead], list[Hashable]]:
+    """What `target` reads if only one of `members` reads each window, and the labels of the rest.
+
+    They all come to the same answer. `turn` says who begins, so that short parts spread too.
+    """
+    sources, reads, awaited = CacheAddresses.of_offer(target.layout, offer), [], []
+    slices, own = [source.slice for source in sources], {}
+    needers: dict[Hashable, list[int]] = {}
+    for member in members:
+        for label, window in _windows_needed(slices, member, offer, first_row, window_bytes):
+            needers.setdefault(label, []).append(member.rank)
+            if member.rank == target.rank:
+                own[label] = window
+    loads = Counter[int]()
+    for label, ranks in needers.items():
+        first = turn % len(ranks)
+        reader = min(ranks[first:] + ranks[:first], key=loads.__getitem__)
+        loads[reader] += 1
+        if reader == target.rank:
+            rank, strand, units = own[label]
+            read, others = _read_rows(sources[rank], strand, offer, units), set(ranks) - {reader}
+            reads.append(replace(read, others=sorted(others), label=label) if others else read)
+        elif label in own:
+            awaited.append(label)
     if offer.end_row == offer.num_tokens:
         for source in sources:
             reads += _state_reads(source, offer, target, window_bytes)
-    return reads
+    return reads, awaited
+
+
+def _windows_needed(
+    sources: list[Slice], target: Slice, offer: Offer, first_row: int, window_bytes: int
+) -> Iterator[tuple[Hashable, tuple[int, Strand, range]]]:
+    """Each with its label, and the source's rank."""
+    for rank, strand in _row_sources(sources, target):
+        spreads = _spreads_needed(sources[rank], strand, target)
+        heads = sources[rank].first_heads[list(strand.regions)].tobytes()
+        for units in _windows(sources[rank], strand, offer, first_row, window_bytes):
+            if _has_any(spreads, strand, units):
+                label = strand.regions[0], strand.spread.share, heads, units.start
+                yield label, (rank, strand, units)
 
 
 def _row_sources(sources: list[Slice], target: Slice) -> list[tuple[int, Strand]]:

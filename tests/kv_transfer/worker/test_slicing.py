@@ -1,6 +1,7 @@
 """Any layout reads any other's snapshot, from a peer or from the pool, byte for byte."""
 
 import ctypes
+from itertools import product
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from cluster_api.keys import PrefixKeys, floor_to_chunk, pack_tokens
 from kv_transfer.pool.names import ChainLink
 from kv_transfer.pool.packing import Packing
 from kv_transfer.pool.parts import names_for
-from kv_transfer.worker.reads import min_window_bytes, plan_reads
+from kv_transfer.worker.reads import min_window_bytes, plan_share
 from tests.kv_transfer.worker.engines import KEY, Shape, Snapshot, assert_equal
 
 pytestmark = pytest.mark.engine
@@ -59,33 +60,40 @@ def with_recipes(test):
     return test
 
 
-def pull(snapshot, source, target, num_held, window_bytes):
-    """In two parts, as a handoff's comes. Returns the bytes that each rank needed."""
+def pull(snapshot, source, target, num_held, window_bytes, machine_size=1):
+    """In two parts, as a handoff's comes. Returns the bytes that each rank read."""
     num_tokens, sources = snapshot.num_tokens, snapshot.ranks(source)
     middle = floor_to_chunk(num_tokens // 2)
     parts = [rows for rows in (range(middle), range(middle, num_tokens)) if rows]
     offers = [snapshot.offer(source, sources, rows) for rows in parts]
     window_bytes = max(window_bytes, min_window_bytes(snapshot.layout))
-    ranks, blocks, needed = snapshot.ranks(target, num_held), snapshot.blocks(target), []
+    ranks, blocks = snapshot.ranks(target, num_held), snapshot.blocks(target)
+    slices, num_read, awaited, sent = ranks[0].slice.of_ranks, [0] * len(ranks), [], []
     for memory in ranks:
         memory.clear_page_ends(blocks, num_tokens)
-        plans = [plan_reads(memory.slice, offer, num_held, window_bytes) for offer in offers]
-        for read in (read for plan in plans for read in plan):
+    for memory, (turn, offer) in product(ranks, enumerate(offers)):
+        members = slices[memory.rank - memory.rank % machine_size :][:machine_size]
+        reads, labels = plan_share(memory.slice, members, offer, num_held, window_bytes, turn)
+        awaited += [(memory.rank, label) for label in labels]
+        for read in reads:
             data = bytearray(b"".join(ctypes.string_at(*piece) for piece in read.pieces))
             staged = torch.frombuffer(data, dtype=torch.uint8)
             assert len(data) <= window_bytes
             assert np.array_equal(memory.checksums_of(read.content, staged, KEY), read.checksums)
-            memory.scatter(read.content, staged, blocks, num_tokens)
-        needed.append(sum(read.num_bytes for plan in plans for read in plan))
+            for rank in (memory.rank, *read.others):
+                ranks[rank].scatter(read.content, staged, blocks, num_tokens)
+            sent += [(rank, read.label) for rank in read.others]
+            num_read[memory.rank] += len(data)
+    assert sorted(sent) == sorted(set(awaited)) == sorted(awaited)
     assert_equal(ranks, snapshot.ranks(target))
-    return needed
+    return num_read
 
 
 @settings(max_examples=40, deadline=None)
 @given(cases())
 @with_recipes
 def test_a_pull_gives_each_rank_exactly_its_slice(case):
-    pull(*case)
+    pull(*case, machine_size=8)
 
 
 @pytest.mark.parametrize("interleave", divisors(96))
@@ -112,6 +120,15 @@ def test_ranks_need_one_state_between_them_and_only_the_rows_that_they_lack(
     snapshot = Snapshot(700)
     rows, state = (700 - 128) * snapshot.layout.row_bytes(), snapshot.layout.state_bytes()
     assert sum(pull(snapshot, source, target, 128, 20000)) == state + num_copies * rows
+
+
+@pytest.mark.parametrize("source", [Shape(), Shape(8), Shape(8, 8), Shape(8, cuts=(3,))])
+@pytest.mark.parametrize("target", [Shape(8), Shape(8, 8), Shape(4, 2, cuts=(2,))])
+def test_ranks_on_one_machine_read_a_snapshot_once_between_them(source, target):
+    snapshot = Snapshot(4096)
+    num_read = pull(snapshot, source, target, 0, 1, machine_size=8)
+    assert sum(num_read) == snapshot.layout.state_bytes() + 4096 * snapshot.layout.row_bytes()
+    assert max(num_read) < 2 * sum(num_read) / 8
 
 
 def test_rows_dealt_out_singly_are_placed_by_a_few_copies(monkeypatch):
