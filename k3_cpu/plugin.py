@@ -36,6 +36,8 @@ def register_model() -> None:
     from vllm import ModelRegistry
 
     from k3_cpu.model.causal_lm import K3ForCausalLM
+    from k3_cpu.runtime.platform import allow_context_parallelism
 
+    allow_context_parallelism()
     # The class, not its name: vLLM would inspect a name in a subprocess, at every first start.
     ModelRegistry.register_model("KimiLinearForCausalLM", K3ForCausalLM)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed.utils import get_pp_indices
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateCopyFuncCalculator
-from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid
+from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid, SupportsPP
+from vllm.sequence import IntermediateTensors
 
 from k3_cpu.model.kda import DeltaAttention, state_dtypes, state_shapes
 from k3_cpu.model.layers import Linear, RmsNorm, Weight, attend_residuals
@@ -44,23 +46,31 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
+    """One pipeline stage's layers. Every stage has the small weights at both ends."""
+
     def __init__(self, vllm_config: VllmConfig) -> None:
         super().__init__()
         config = vllm_config.model_config.hf_text_config
         self.embed_tokens = Weight(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(Layer(vllm_config, i) for i in range(config.num_hidden_layers))
+        stages = get_pp_group()
+        own = range(
+            *get_pp_indices(config.num_hidden_layers, stages.rank_in_group, stages.world_size)
+        )
+        self.layers = nn.ModuleDict({str(index): Layer(vllm_config, index) for index in own})
+        self.input_shape = 1 + -(-own.start // config.attn_res_block_size), config.hidden_size
         self.output_attn_res_norm = RmsNorm(config.hidden_size, config.rms_norm_eps)
         self.output_attn_res_proj = Linear(config.hidden_size, 1)
         self.norm = RmsNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, embeddings: Tensor) -> Tensor:
-        blocks = [embeddings]
-        for layer in self.layers:
+    def forward(self, blocks: list[Tensor]) -> Tensor | IntermediateTensors:
+        for layer in self.layers.values():
             layer(blocks)
+        if not get_pp_group().is_last_rank:
+            return IntermediateTensors({"blocks": torch.stack(blocks, dim=1)})
         return attend_residuals(blocks, self.output_attn_res_norm, self.output_attn_res_proj)
 
 
-class K3ForCausalLM(nn.Module, HasInnerState, IsHybrid):
+class K3ForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         config = vllm_config.model_config.hf_text_config
@@ -71,9 +81,22 @@ class K3ForCausalLM(nn.Module, HasInnerState, IsHybrid):
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return torch.embedding(self.model.embed_tokens.weight, input_ids)
 
-    def forward(self, input_ids: Tensor, positions: Tensor, **unused: Any) -> Tensor:
-        hidden: Tensor = self.model(self.embed_input_ids(input_ids))
-        return hidden
+    def make_empty_intermediate_tensors(
+        self, batch_size: int, dtype: torch.dtype, device: torch.device
+    ) -> IntermediateTensors:
+        blocks = torch.zeros(batch_size, *self.model.input_shape, dtype=dtype, device=device)
+        return IntermediateTensors({"blocks": blocks})
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        **unused: Any,
+    ) -> Any:
+        if intermediate_tensors is None:
+            return self.model([self.embed_input_ids(input_ids)])
+        return self.model(list(intermediate_tensors["blocks"].unbind(1)))
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         logits: Tensor = self.lm_head(self.model.norm(hidden_states))
@@ -83,6 +106,8 @@ class K3ForCausalLM(nn.Module, HasInnerState, IsHybrid):
         """A parameter that is narrower than its tensor takes this rank's share of the heads."""
         parameters, loaded = dict(self.named_parameters()), set()
         for name, tensor in weights:
+            if name.startswith("model.layers.") and name.split(".")[2] not in self.model.layers:
+                continue
             target = parameters[name]
             for axis, size in enumerate(target.shape):
                 if tensor.shape[axis] != size:

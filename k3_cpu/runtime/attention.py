@@ -24,10 +24,9 @@ class PagedAttention(AttentionImpl):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        if alibi_slopes or sliding_window or logits_soft_cap or kv_cache_dtype != "auto":
-            raise ValueError(
-                "on a CPU, attention has no ALiBi, sliding window, soft cap or quantised cache"
-            )
+        if alibi_slopes or logits_soft_cap or kv_cache_dtype != "auto":
+            raise ValueError("on a CPU, attention has no ALiBi, soft cap or quantised cache")
+        self._window = sliding_window
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
 
@@ -48,14 +47,17 @@ class PagedAttention(AttentionImpl):
         slots, block_size = attn_metadata.slot_mapping, pages.shape[1]
         pages[slots // block_size, slots % block_size] = torch.cat([key, value], dim=-1)
         for sequence in attn_metadata.sequences:
-            rows = pages[sequence.blocks].flatten(0, 1)[: sequence.length]
+            window = self._window or sequence.length
+            first = max(0, sequence.num_past + 1 - window)  # rows before it may be gone
+            rows = pages[sequence.blocks].flatten(0, 1)[first : sequence.length]
             keys, values = rows.transpose(0, 1)[None].chunk(2, dim=-1)
-            positions = torch.arange(sequence.length)
+            positions = torch.arange(first, sequence.length)
+            distances = positions[sequence.num_past - first :, None] - positions
             output[sequence.tokens] = scaled_dot_product_attention(
                 query[sequence.tokens].transpose(0, 1)[None],
                 keys,
                 values,
-                attn_mask=positions <= positions[sequence.num_past :, None],
+                attn_mask=(distances >= 0) & (distances < window),
                 scale=self.scale,
                 enable_gqa=True,
             )[0].transpose(0, 1)

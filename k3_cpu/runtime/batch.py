@@ -30,7 +30,14 @@ class Sequence:
 class Batch:
     sequences: list[Sequence]
     slot_mapping: Tensor
+    """Each token's place in blocks of `block_tokens`."""
     is_dummy: bool
+
+
+def block_tokens(spec: Any, vllm_config: Any) -> int:
+    """The tokens of one block, over all the ranks that share its rows."""
+    num_ranks = vllm_config.parallel_config.decode_context_parallel_size if spec.dcp_sharded else 1
+    return int(spec.block_size * num_ranks)
 
 
 def current_batch(layer_name: str) -> Batch | None:
@@ -44,6 +51,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._block_tokens = block_tokens(kv_cache_spec, vllm_config)
 
     def build(
         self,
@@ -51,7 +59,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         common_attn_metadata: CommonAttentionMetadata = None,
         fast_build: bool = False,
     ) -> Batch:
-        common, block_size = common_attn_metadata, self.kv_cache_spec.block_size
+        common, block_size = common_attn_metadata, self._block_tokens
         edges, table = common.query_start_loc.tolist(), common.block_table_tensor.numpy()
         sequences = [
             Sequence(

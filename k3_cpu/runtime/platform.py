@@ -11,6 +11,16 @@ if TYPE_CHECKING:
 DEFAULT_CACHE_BYTES = 1 << 30
 
 
+def allow_context_parallelism() -> None:
+    """vLLM refuses it for its CPU runner, and has no hook for a platform that brings it."""
+    from vllm.config import VllmConfig
+
+    unsupported = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
+    VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda config: [
+        feature for feature in unsupported(config) if feature != "decode context parallelism"
+    ]
+
+
 class TorchCpuPlatform(CpuPlatform):
     # vLLM's Ray executor places ranks only by a device. Ray's GPUs may be merely declared.
     ray_device_key = "GPU"
@@ -39,6 +49,9 @@ class TorchCpuPlatform(CpuPlatform):
 
         if vllm_config.speculative_config is not None:
             raise ValueError("speculative decoding needs a GPU: vLLM's CPU runner has none")
+        is_spread = vllm_config.parallel_config.decode_context_parallel_size > 1
+        if is_spread and not vllm_config.model_config.is_deepseek_mla:
+            raise ValueError("on a CPU, only K3 has decode context parallelism")
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE
         compilation.cudagraph_mode = CUDAGraphMode.NONE

@@ -6,7 +6,7 @@ import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from cluster_api.state_writes import ANY_STATES, state_writes_of
-from k3_cpu.runtime.batch import STATE_WRITES
+from k3_cpu.runtime.batch import STATE_WRITES, block_tokens
 
 
 class TorchCpuWorker(CPUWorker):
@@ -25,6 +25,22 @@ class TorchCpuWorker(CPUWorker):
         # The sampler's compiled helpers would take 20 s and a C++ compiler at their first use.
         torch.compiler.set_stance("force_eager")
         super().init_device()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().load_model(*args, **kwargs)
+        except AttributeError as error:
+            if not str(error).startswith("'_OpNamespace'"):
+                raise
+            missing = f"vLLM's kernel {str(error).split()[-1]}"
+            raise ValueError(f"this model needs a GPU: a CPU cannot run {missing}") from None
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        super().initialize_from_config(kv_cache_config)
+        # vLLM's CPU runner maps slots as if one rank held every row of a block.
+        self.model_runner.block_tables.block_sizes = [
+            block_tokens(group, self.vllm_config) for group in kv_cache_config.kv_cache_groups
+        ]
 
     def execute_model(self, scheduler_output: Any) -> Any:
         writes: dict[int, dict[int, int]] = {}
