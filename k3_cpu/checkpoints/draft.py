@@ -45,15 +45,19 @@ def draft_config(target: Shape) -> dict[str, Any]:
     }
 
 
+def markov_head() -> Tensors:
+    embedding, bias = np.zeros((2, VOCAB_SIZE, _MARKOV_RANK), np.float32)
+    embedding[:, 0], bias[list(DRAFTED_IDS), 0] = 1.0, 100.0
+    yield "markov_head.markov_w1.weight", embedding
+    yield "markov_head.markov_w2.weight", bias
+
+
 def draft_tensors(weights: SeededWeights) -> Tensors:
     hidden = weights.shape.hidden
     yield weights.linear("context_proj", 2 * hidden, hidden)
     yield weights.norm("context_norm", hidden)
     yield weights.norm("final_norm", hidden)
-    embedding, bias = np.zeros((2, VOCAB_SIZE, _MARKOV_RANK), np.float32)
-    embedding[:, 0], bias[list(DRAFTED_IDS), 0] = 1.0, 100.0
-    yield "markov_head.markov_w1.weight", embedding
-    yield "markov_head.markov_w2.weight", bias
+    yield from markov_head()
     for layer in range(_NUM_LAYERS):
         at = f"layers.{layer}"
         yield weights.norm(f"{at}.input_layernorm", hidden)

@@ -41,17 +41,15 @@ class Shape:
     is_packed: bool = False
     """Routed experts in MXFP4. vLLM reads K3's form of it only under the vision wrapper."""
     vocab_size: int = VOCAB_SIZE
+    mla_period: int = 4
 
     def is_mla(self, layer: int) -> bool:
-        """Every fourth layer, and the last."""
-        return layer % 4 == 3 or (layer == self.num_layers - 1 and layer > 3)
+        """The last of each period, and the last of all."""
+        return (layer + 1) % self.mla_period == 0 or (layer == self.num_layers - 1 and layer > 3)
 
-    def config(self) -> dict[str, Any]:
-        """The checkpoint's `config.json`, which counts layers from 1."""
-        layers = range(self.num_layers)
+    def common_config(self) -> dict[str, Any]:
+        """The fields of `config.json` that every architecture has."""
         return {
-            "architectures": ["KimiLinearForCausalLM"],
-            "model_type": "kimi_linear",
             "dtype": "bfloat16",
             "vocab_size": self.vocab_size,
             "bos_token_id": None,
@@ -61,6 +59,15 @@ class Shape:
             "num_hidden_layers": self.num_layers,
             "hidden_size": self.hidden,
             "rms_norm_eps": 1e-5,
+        }
+
+    def config(self) -> dict[str, Any]:
+        """The checkpoint's `config.json`, which counts layers from 1."""
+        layers = range(self.num_layers)
+        return {
+            "architectures": ["KimiLinearForCausalLM"],
+            "model_type": "kimi_linear",
+            **self.common_config(),
             "attn_res_block_size": self.residual_block,
             "linear_attn_config": {
                 "kda_layers": [i + 1 for i in layers if not self.is_mla(i)],
@@ -136,8 +143,11 @@ SHAPES["k3-rank"] = replace(
     expert_latent=768,
     expert_width=384,
 )
+# For two ranks: each gets twelve heads, or as a pipeline stage a layer of each kind.
+SHAPES["k3-duo"] = replace(SHAPES["k3-mini"], num_heads=24, mla_period=2)
 SHAPES["k3-mini-vision"] = replace(SHAPES["k3-mini"], has_vision=True)
 SHAPES["k3-slice-mxfp4"] = replace(SHAPES["k3-slice"], has_vision=True, is_packed=True)
 
 # Each DSpark draft, with its target's shape.
 DRAFTS = {f"{name}-dspark": SHAPES[name] for name in ("k3-mini", "k3-slice")}
+WINDOW_DRAFTS = {"k3-mini-dspark-window": SHAPES["k3-mini"]}

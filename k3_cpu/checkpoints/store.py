@@ -6,18 +6,23 @@ import struct
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
 from k3_cpu.checkpoints import vision
 from k3_cpu.checkpoints.draft import draft_config, draft_tensors
-from k3_cpu.checkpoints.shapes import DRAFTS, SHAPES, Shape
+from k3_cpu.checkpoints.families import FAMILIES, FAMILY_SHAPE
+from k3_cpu.checkpoints.shapes import DRAFTS, SHAPES, WINDOW_DRAFTS, Shape
 from k3_cpu.checkpoints.vocabulary import END_OF_MESSAGE, PAD, tokenizer_json
 from k3_cpu.checkpoints.weights import SeededWeights, Tensors
+from k3_cpu.checkpoints.window_draft import window_draft_config, window_draft_tensors
 
 # Raise this with any change to the files, so that a cached checkpoint is made again.
 REVISION = 1
+MODEL_NAMES = (*SHAPES, *FAMILIES)
+CHECKPOINT_NAMES = (*MODEL_NAMES, *DRAFTS, *WINDOW_DRAFTS)
 
 _AUTO_MAP = {"AutoTokenizer": [None, "tokenization_k3.SeededK3Tokenizer"]}
 _TOKENIZER_CODE = "from k3_cpu.tokenizer import SeededK3Tokenizer\n"
@@ -31,8 +36,7 @@ def ensure_checkpoint(name: str) -> Path:
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(cache / f"{name}.lock"), tempfile.TemporaryDirectory(dir=cache) as scratch:
             if not folder.exists():
-                write = write_draft if name in DRAFTS else write_checkpoint
-                write(Path(scratch) / name, (SHAPES | DRAFTS)[name]).rename(folder)
+                _write_named(Path(scratch) / name, name).rename(folder)
     return folder
 
 
@@ -68,9 +72,26 @@ def write_checkpoint(folder: Path, shape: Shape, seed: int = 0) -> Path:
 
 
 def write_draft(folder: Path, target: Shape, seed: int = 0) -> Path:
+    return _write_small(folder, draft_config(target), draft_tensors(SeededWeights(target, seed)))
+
+
+def _write_named(folder: Path, name: str) -> Path:
+    if family := FAMILIES.get(name):
+        _write_small(folder, family.config(), family.tensors(SeededWeights(FAMILY_SHAPE, 0)))
+        write_tokenizer(folder, FAMILY_SHAPE.context)
+        return folder
+    if target := WINDOW_DRAFTS.get(name):
+        tensors = window_draft_tensors(SeededWeights(target, 0))
+        return _write_small(folder, window_draft_config(target), tensors)
+    if name in DRAFTS:
+        return write_draft(folder, DRAFTS[name])
+    return write_checkpoint(folder, SHAPES[name])
+
+
+def _write_small(folder: Path, config: dict[str, Any], tensors: Tensors) -> Path:
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(draft_config(target), indent=1))
-    write_safetensors(folder / "model.safetensors", draft_tensors(SeededWeights(target, seed)))
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    write_safetensors(folder / "model.safetensors", tensors)
     return folder
 
 

@@ -38,6 +38,13 @@ class SeededWeights:
 
     def ends(self) -> Tensors:
         """Everything outside the layers."""
+        embedding, head = self.embedding_and_head()
+        yield embedding
+        yield from self._residual_attention("model.output_attn_res")
+        yield self.norm("model.norm", self.shape.hidden)
+        yield head
+
+    def embedding_and_head(self) -> Tensors:
         hidden, num_experts = self.shape.hidden, self.shape.num_experts
         vocab_size = self.shape.vocab_size
         embedding = self.normal("embedding", vocab_size, hidden)
@@ -45,8 +52,6 @@ class SeededWeights:
         ranks = self.normal("ranks", vocab_size, num_experts).argsort(axis=1, kind="stable")
         embedding[:, 1 : self._num_reserved] = 4.0 * ranks / num_experts - 2.0
         yield "model.embed_tokens.weight", embedding
-        yield from self._residual_attention("model.output_attn_res")
-        yield self.norm("model.norm", hidden)
         name, head = self.linear("lm_head", hidden, vocab_size, gain=2.0)
         head[:, 0] = -12.0
         head[[*PRINTABLE_IDS, control_id(END_OF_MESSAGE)], 0] = 0.0
