@@ -5,11 +5,11 @@ import json
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from cluster_api.config import Config
 from cluster_api.errors import UserError
-from k3_cpu.checkpoints.shapes import SHAPES
-from k3_cpu.checkpoints.store import ensure_checkpoint, is_seeded_checkpoint
+from k3_cpu.checkpoints.store import MODEL_NAMES, ensure_checkpoint, is_seeded_checkpoint
 from k3_cpu.plugin import has_gpu
 
 K3_TYPES = ("kimi_k3", "kimi_k31")
@@ -48,9 +48,9 @@ def find_model(
     name: str, with_weights: bool = True, revision: str | None = None, cache: Path | None = None
 ) -> ModelFiles:
     """Makes a seeded checkpoint or downloads from the hub if need be. Raises UserError."""
-    if revision and (name in SHAPES or Path(name).expanduser().is_dir()):
+    if revision and (name in MODEL_NAMES or Path(name).expanduser().is_dir()):
         raise UserError(f"model_revision is for a Hugging Face name, and {name!r} is not one")
-    if name in SHAPES:
+    if name in MODEL_NAMES:
         folder = ensure_checkpoint(name)
     elif Path(name).expanduser().is_dir():
         folder = Path(name).expanduser().resolve()
@@ -58,12 +58,22 @@ def find_model(
         raise UserError(f"the model folder {name!r} does not exist")
     else:
         folder = _download(name, with_weights, revision, cache)
+    model_type, is_seeded = (
+        read_fields(folder, name).get("model_type"),
+        is_seeded_checkpoint(folder),
+    )
+    return ModelFiles(folder, is_seeded or model_type in K3_TYPES, is_seeded)
+
+
+def read_fields(folder: Path, name: str) -> dict[str, Any]:
+    """The model's `config.json`. Raises UserError."""
     try:
-        config = json.loads((folder / "config.json").read_bytes())
+        fields = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"the model {name!r} has no readable config.json: {error}") from None
-    is_seeded = is_seeded_checkpoint(folder)
-    return ModelFiles(folder, is_seeded or config.get("model_type") in K3_TYPES, is_seeded)
+    if not isinstance(fields, dict):
+        raise UserError(f"the model {name!r} has a config.json that is not an object")
+    return fields
 
 
 def _download(name: str, with_weights: bool, revision: str | None, cache: Path | None) -> Path:
@@ -79,6 +89,6 @@ def _download(name: str, with_weights: bool, revision: str | None, cache: Path |
                 return Path(download(cache_dir=cache, local_files_only=True))
         wanted = f"its revision {revision!r}" if revision else "it"
         raise UserError(
-            f"the model {name!r} is not {', '.join(SHAPES)} or a folder, "
+            f"the model {name!r} is not {', '.join(MODEL_NAMES)} or a folder, "
             f"and the hub did not give {wanted} ({type(error).__name__})"
         ) from None

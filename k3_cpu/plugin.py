@@ -1,6 +1,7 @@
 """vLLM's entry points. Both do nothing where a GPU is usable."""
 
 import ctypes
+import importlib
 import os
 from functools import cache
 
@@ -11,9 +12,29 @@ def has_gpu() -> bool:
 
 @cache
 def count_gpus() -> int:
-    """By NVML, since asking CUDA would break forked children. None if they are hidden."""
+    """None if they are hidden. Asking CUDA or HIP itself would break forked children."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return 0
+    return _count_nvidia_gpus() or count_amd_gpus()
+
+
+@cache
+def count_amd_gpus() -> int:
+    """By the library through which vLLM picks its ROCm platform. Its ROCm build brings it."""
+    if os.environ.get("HIP_VISIBLE_DEVICES") in ("", "-1"):
+        return 0
+    try:
+        amdsmi = importlib.import_module("amdsmi")
+        amdsmi.amdsmi_init()
+        try:
+            return len(amdsmi.amdsmi_get_processor_handles())
+        finally:
+            amdsmi.amdsmi_shut_down()
+    except Exception:  # no module, or its own error where there is no driver
+        return 0
+
+
+def _count_nvidia_gpus() -> int:
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

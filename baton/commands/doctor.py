@@ -17,7 +17,7 @@ from baton.launch.rdma_checks import RDMA_CHECKS
 from baton.models import configured_model
 from cluster_api.config import Config
 from cluster_api.errors import UserError
-from k3_cpu.plugin import count_gpus
+from k3_cpu.plugin import count_amd_gpus, count_gpus
 
 _FABRIC_SECONDS = 3600
 
@@ -104,12 +104,16 @@ def _mooncake(config: Config) -> str:
 
 
 def _device(config: Config) -> str:
+    if count_gpus() and count_amd_gpus():
+        return f"{count_gpus()} AMD GPU(s), on which Baton is untested"
     return f"{count_gpus()} GPU(s)" if count_gpus() else "no GPU: models run on the CPU, in fp32"
 
 
 def _model(config: Config) -> str:
-    files = configured_model(config)
-    preflight.check_memory(config, files)
+    folder = configured_model(config, with_weights=False).folder
+    preflight.check_cache_kinds(config, folder)
+    preflight.check_device(config, folder)
+    preflight.check_memory(config, configured_model(config))
     return f"{config.model} fits in {preflight.available_memory_bytes() / 1e9:.1f} GB of memory"
 
 

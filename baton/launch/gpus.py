@@ -6,6 +6,8 @@ from itertools import permutations
 
 import pynvml as nvml
 
+from k3_cpu.plugin import count_amd_gpus
+
 _ALLOCATOR = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
 
 
@@ -13,6 +15,8 @@ def are_peers(gpus: Sequence[str]) -> bool:
     """Whether workers on these GPUs, named by index or UUID, can map each other's caches."""
     # Memory in expandable segments cannot be exported.
     if not gpus or any("expandable_segments:True" in os.getenv(name, "") for name in _ALLOCATOR):
+        return False
+    if count_amd_gpus():
         return False
     if len(gpus) == 1:
         return not gpus[0].startswith("MIG-")

@@ -1,6 +1,5 @@
 """Checks that cost a moment, so that a start which cannot work fails in one line."""
 
-import json
 import socket
 import subprocess
 import sys
@@ -8,7 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from baton.models import K3_TYPES, ModelFiles
+from baton.launch.model_checks import missing_on_cpu, unknown_cache_kind
+from baton.models import ModelFiles, read_fields
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from cluster_api.machine import memory_limit_bytes
@@ -50,11 +50,13 @@ def check_rdma(config: Config) -> None:
 
 
 def check_device(config: Config, folder: Path) -> None:
-    if (
-        not has_gpu()
-        and json.loads((folder / "config.json").read_bytes()).get("model_type") in K3_TYPES
-    ):
-        raise UserError(f"{config.model} needs a GPU: on a CPU, only K3's bare text model runs")
+    if not has_gpu() and (missing := missing_on_cpu(read_fields(folder, config.model))):
+        raise UserError(f"{config.model} needs a GPU: a CPU cannot run {missing}")
+
+
+def check_cache_kinds(config: Config, folder: Path) -> None:
+    if kind := unknown_cache_kind(read_fields(folder, config.model)):
+        raise UserError(f"unknown cache kind in {config.model}: Baton cannot move {kind}")
 
 
 def check_memory(config: Config, model: ModelFiles) -> None:
