@@ -50,7 +50,7 @@ def plan_children(config: Config, vllm_flags: Sequence[str], folder: Path) -> li
     config, children = plan_store(_with_best_transport(config), folder, config.host)
     workers, addresses = _workers(config, vllm_flags), []
     taken = {config.port, config.router_port, *range(config.pool.port, config.pool.port + 3)}
-    num_ranks = [t.tensor_parallel_size * t.data_parallel_size for _, t in workers]
+    num_ranks = [t.ranks_per_engine * t.data_parallel_size for _, t in workers]
     shares, config = _share_devices(num_ranks), _with_rank_count(config, sum(num_ranks))
     for index, ((role, topology), (environment, share)) in enumerate(
         zip(workers, shares, strict=True)

@@ -20,6 +20,9 @@ _TICK_SECONDS = 0.1
 _STOP_SECONDS = 5.0
 _NAME_SECONDS = 60.0
 
+GpuChoice = tuple[dict[str, str], list[str]]
+"""A rank's environment and vLLM flags."""
+
 
 def run_ranks(
     command: Sequence[str], config: Config, topology: Topology, flags: Sequence[str]
@@ -27,13 +30,16 @@ def run_ranks(
     """`command` is this process's role and options. Ranks take consecutive ports from its own."""
     if topology.node_rank == 0:
         _await_own_address(_leader(config, topology))
+    shares = gpus_of_ranks(topology, visible_gpus())
     ranks = [
         subprocess.Popen(
-            [*_BATON, *command, *arguments],
-            env={**os.environ, **_own_gpus(topology, index), PARENT_VARIABLE: str(os.getpid())},
+            [*_BATON, *command, *arguments, *own],
+            env={**os.environ, **environment, PARENT_VARIABLE: str(os.getpid())},
             start_new_session=True,
         )
-        for index, arguments in enumerate(rank_arguments(config, command[0], topology, flags))
+        for arguments, (environment, own) in zip(
+            rank_arguments(config, command[0], topology, flags), shares, strict=True
+        )
     ]
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, partial(_pass_on, ranks))
@@ -68,6 +74,27 @@ def rank_arguments(
     ]
 
 
+def gpus_of_ranks(topology: Topology, gpus: Sequence[str]) -> list[GpuChoice]:
+    """For each of this node's ranks. It divides the operator's own --device-ids, if any."""
+    each, count = topology.ranks_per_engine, len(topology.local_engines)
+    if not gpus:
+        return [({}, [])] * count
+    usable = topology.device_ids.split(",") if topology.device_ids else gpus
+    if len(usable) < each * count:
+        raise UserError(f"this node's ranks need {each * count} GPUs, and it has {len(usable)}")
+    shares = [usable[index * each : (index + 1) * each] for index in range(count)]
+    if topology.device_ids:
+        return [({}, [f"--device-ids={','.join(own)}"]) for own in shares]
+    return [choose_gpus(own, gpus) for own in shares]
+
+
+def choose_gpus(own: Sequence[str], of_node: Sequence[str]) -> GpuChoice:
+    """A rank sees its peers' GPUs too: expert-parallel kernels map each other's memory."""
+    visible = list(dict.fromkeys(of_node))  # `baton up` repeats a GPU that ranks must share
+    indices = ",".join(str(visible.index(gpu)) for gpu in own)
+    return {"CUDA_VISIBLE_DEVICES": ",".join(visible)}, [f"--device-ids={indices}"]
+
+
 def visible_gpus() -> list[str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible and count_gpus():
@@ -89,15 +116,6 @@ def _await_own_address(host: str) -> None:
             if time.monotonic() > deadline:
                 raise UserError(f"node 0 must be at {host}, which is not this machine") from None
         time.sleep(1)
-
-
-def _own_gpus(topology: Topology, index: int) -> dict[str, str]:
-    gpus, each = visible_gpus(), topology.tensor_parallel_size
-    if not gpus:
-        return {}
-    if len(gpus) < (needed := each * len(topology.local_engines)):
-        raise UserError(f"this node's ranks need {needed} GPUs, and it has {len(gpus)}")
-    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * each : (index + 1) * each])}
 
 
 def _pass_on(ranks: "list[subprocess.Popen[bytes]]", number: int, _: object = None) -> None:

@@ -18,6 +18,14 @@ class Topology:
     node_rank: int = 0
     master_addr: str | None = None
     distributed_executor_backend: str | None = None
+    pipeline_parallel_size: int = 1
+    decode_context_parallel_size: int = 1
+    device_ids: str | None = None
+
+    @property
+    def ranks_per_engine(self) -> int:
+        """Context parallelism adds none: it spreads rows over the tensor-parallel ranks."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def is_group(self) -> bool:
@@ -46,6 +54,8 @@ def read_topology(flags: Sequence[str]) -> Topology:
         add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
     )
     parser.add_argument("--tensor-parallel-size", "-tp", type=int)
+    parser.add_argument("--pipeline-parallel-size", "-pp", type=int)
+    parser.add_argument("--decode-context-parallel-size", "-dcp", type=int)
     parser.add_argument("--data-parallel-size", "-dp", type=int)
     parser.add_argument("--data-parallel-rank", "-dpn", type=int)
     parser.add_argument("--data-parallel-address", "-dpa")
@@ -53,12 +63,16 @@ def read_topology(flags: Sequence[str]) -> Topology:
     parser.add_argument("--node-rank", "-r", type=int)
     parser.add_argument("--master-addr")
     parser.add_argument("--distributed-executor-backend")
+    parser.add_argument("--device-ids")
     try:
         found = Topology(**vars(parser.parse_known_args([_dashed(flag) for flag in flags])[0]))
     except argparse.ArgumentError as error:
         raise UserError(str(error)) from None
-    if min(found.tensor_parallel_size, found.data_parallel_size, found.nnodes) < 1:
-        raise UserError("--tensor-parallel-size, --data-parallel-size and --nnodes start at 1")
+    sizes = [size for name, size in vars(found).items() if name.endswith("_parallel_size")]
+    if min(*sizes, found.nnodes) < 1:
+        raise UserError("--nnodes and the parallel sizes start at 1")
+    if found.tensor_parallel_size % found.decode_context_parallel_size:
+        raise UserError("--decode-context-parallel-size must divide --tensor-parallel-size")
     if not 0 <= found.node_rank < found.nnodes:
         raise UserError(f"--node-rank must be from 0 to {found.nnodes - 1}")
     if found.data_parallel_size > 1 and found.data_parallel_size % found.nnodes:

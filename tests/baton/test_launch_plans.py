@@ -5,6 +5,7 @@ import pytest
 from baton.launch.local import plan_children
 from baton.launch.on_ray.bundles import plan_reservation
 from baton.launch.on_ray.scaling import Member, Resize, plan_resize, read_wanted
+from baton.launch.ranks import gpus_of_ranks
 from baton.launch.topology import Topology, read_topology
 from cluster_api.config import load_config
 from cluster_api.config.ray import RayConfig
@@ -21,6 +22,8 @@ def test_the_last_spelling_of_a_flag_counts():
     [
         ("-tp two", "tensor-parallel-size"),
         ("-dp 0", "start at 1"),
+        ("-pp 0", "start at 1"),
+        ("-tp 2 -dcp 4", "must divide"),
         ("--nnodes 2 --node-rank 2", "from 0 to 1"),
         ("--nnodes 2 -dp 3 --master-addr a", "multiple"),
         ("--nnodes 2", "needs --master-addr"),
@@ -63,6 +66,8 @@ def test_the_router_is_told_of_every_rank_and_each_group_has_its_own_gpus(tmp_pa
     [
         ("", 0, [{"CPU": 1}], [[0]], False),
         ("-tp 8", 8, [{"CPU": 8, "GPU": 8}], [[0]], False),
+        ("-tp 2 -pp 2 -dcp 2", 8, [{"CPU": 4, "GPU": 4}], [[0]], False),
+        ("-pp 2", 1, [{"CPU": 1, "GPU": 1}] * 2, [[0, 1]], True),
         ("-dp 3", 2, [{"CPU": 1, "GPU": 1}] * 3, [[0], [1], [2]], False),
         ("-tp 2 -dp 2", 1, [{"CPU": 1, "GPU": 1}] * 4, [[0, 1], [2, 3]], True),
     ],
@@ -105,3 +110,24 @@ def test_gpu_workers_on_one_host_use_the_gpu_transport_unless_told(
     monkeypatch.setattr("baton.launch.local.visible_gpus", lambda: gpus)
     plan_children(load_config(None, settings, {}), [], tmp_path)
     assert load_config(tmp_path / "config.json", {}, {}).transfer.protocol == protocol
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "visible", "ids"),
+    [
+        ("-dp 2 -tp 2", "abcde", "a,b,c,d,e", ["0,1", "2,3"]),
+        ("-dp 2 -pp 2 -tp 2 -dcp 2", "abcdefgh", "a,b,c,d,e,f,g,h", ["0,1,2,3", "4,5,6,7"]),
+        ("-dp 4 --nnodes 2 --node-rank 1 --master-addr a", "ab", "a,b", ["0", "1"]),
+        ("-dp 3", "aba", "a,b", ["0", "1", "0"]),
+        ("-dp 2 --device-ids 5,3", "abcdef", None, ["5", "3"]),
+    ],
+)
+def test_data_parallel_ranks_see_every_gpu_and_use_their_own(flags, gpus, visible, ids):
+    environment = {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
+    expected = [(environment, [f"--device-ids={own}"]) for own in ids]
+    assert gpus_of_ranks(read_topology(flags.split()), gpus) == expected
+
+
+def test_stages_need_gpus_of_their_own():
+    with pytest.raises(UserError, match="need 4 GPUs, and it has 3"):
+        gpus_of_ranks(read_topology(["-dp=2", "-pp=2"]), "abc")

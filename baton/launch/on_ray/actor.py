@@ -10,6 +10,7 @@ from pathlib import Path
 
 from baton.launch.local import free_ports
 from baton.launch.process import ChildProcess, stop_all
+from baton.launch.ranks import visible_gpus
 from cluster_api.ray_node import advertise_node
 
 _MAX_LOG_BYTES = 1 << 20
@@ -20,6 +21,8 @@ class ActorAddress:
     host: str
     port: int
     rendezvous_port: int
+    gpus: Sequence[str]
+    """The real ones that Ray gave the actor."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ class WorkerActor:
 
     def find_seat(self) -> ActorAddress:
         host = advertise_node()
-        return ActorAddress(host, *free_ports(host, 2))
+        port, rendezvous_port = free_ports(host, 2)
+        return ActorAddress(host, port, rendezvous_port, visible_gpus())
 
     def start(
         self, name: str, arguments: Sequence[str], settings: str, environment: Mapping[str, str]

@@ -26,7 +26,7 @@ def plan_reservation(
     has_gpus = most_gpus_on_a_node > 0 if config.gpus_per_rank is None else config.gpus_per_rank
     rank = {"CPU": config.cpus_per_rank, **getattr(config, f"{role}_resources")}
     rank |= {"GPU": 1} if has_gpus else {}
-    width, num_engines = topology.tensor_parallel_size, topology.data_parallel_size
+    width, num_engines = topology.ranks_per_engine, topology.data_parallel_size
     is_too_wide = bool(has_gpus) and 0 < most_gpus_on_a_node < width
     if not (is_too_wide or topology.distributed_executor_backend == "ray"):
         bundle = {name: amount * width for name, amount in rank.items()}

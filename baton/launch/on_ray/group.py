@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.launch.on_ray.actor import ActorAddress, ActorStatus, WorkerActor
 from baton.launch.on_ray.bundles import Reservation
+from baton.launch.ranks import choose_gpus
 from cluster_api.channels import join_address
 from cluster_api.config import Config
 from cluster_api.ray_node import RAY_ENVIRONMENT
@@ -102,6 +103,10 @@ class WorkerGroup(threading.Thread):
                 flags.append(f"--data-parallel-rank={rank}")
                 flags.append(f"--data-parallel-address={seats[0].host}")
                 flags.append(f"--data-parallel-rpc-port={seats[0].rendezvous_port}")
+            if len(actors) > 1 and seat.gpus and not self.reservation.uses_ray_executor:
+                of_node = [gpu for each in seats if each.host == seat.host for gpu in each.gpus]
+                visible, choice = choose_gpus(seat.gpus, of_node)
+                environment, flags = environment | visible, flags + choice
             if self.reservation.uses_ray_executor:
                 own.append(f"--set=ray.placement_group={self._placement_name}")
                 flags.append("--distributed-executor-backend=ray")
