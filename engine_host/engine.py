@@ -85,6 +85,9 @@ class InferenceEngine(Protocol):
     def add_progress_listener(self, listener: Callable[[], None]) -> None:
         """`listener` is called from other threads when there is a reason to step."""
 
+    def add_work_listener(self, listener: Callable[[], None]) -> None:
+        """`listener` is called from another thread while a rank elsewhere compiles or computes."""
+
     def step(self) -> StepResult: ...
     def add_request(self, request: EngineRequest, state: RequestSnapshotState) -> None: ...
     def add_replay(

@@ -60,6 +60,7 @@ class EngineHost:
         self._num_idle_steps = 0
         self._recent_steps = RecentSteps()
         engine.add_observer(self._recent_steps)
+        engine.add_work_listener(self._watchdog.on_work_elsewhere)
         engine.add_progress_listener(lambda: self.call(lambda: None))
 
     def call(self, action: Callable[[], None]) -> None:
@@ -169,10 +170,12 @@ class EngineHost:
         self._watchdog.beat()
         if not self._engine.has_work:
             wait_seconds = 0 if self._prober.is_running else HEARTBEAT_SECONDS
-        elif self._num_idle_steps < 3:
-            wait_seconds = 0  # a step that only collects a pull makes the next worth running
+        elif self._num_idle_steps < 2 + self._hello.pipeline_parallel_size:
+            # A step that only collects a pull makes the next worth running, and a lone stream
+            # has empty steps while its token passes through the stages.
+            wait_seconds = 0
         else:
-            is_alone = self._hello.tensor_parallel_size == 1
+            is_alone = self._hello.tensor_parallel_size == self._hello.pipeline_parallel_size == 1
             wait_seconds = _POLL_SECONDS if is_alone else _RANK_POLL_SECONDS
         if self._obey_inbox(wait_seconds):
             self._num_idle_steps = 0

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 logger = logging.getLogger(__name__)
 
-_SAMPLE_SECONDS = 1.0
+SAMPLE_SECONDS = 1.0
 _COMPILER = re.compile(
     r"/(triton/(compiler|backends|runtime/(build|autotuner))|_inductor/|_dynamo/convert_frame"
     r"|flashinfer/jit/|cutlass/base_dsl/|deep_gemm/|tilelang/)"
@@ -30,6 +30,15 @@ def is_working(before: Stack, after: Stack) -> bool:
     return is_moving or any(_COMPILER.search(file) for file in files)
 
 
+def watch_work(thread_id: int, on_work: Callable[[], object]) -> None:
+    """Never returns. Calls `on_work` for each sample that finds the thread at work."""
+    before: Stack = []
+    while True:
+        time.sleep(SAMPLE_SECONDS)
+        if is_working(before, before := _sample(thread_id)):
+            on_work()
+
+
 class Watchdog:
     """Watches the thread that made it, which must call `beat` between steps."""
 
@@ -42,13 +51,18 @@ class Watchdog:
     def beat(self) -> None:
         self._num_silent_samples = 0
 
+    def on_work_elsewhere(self) -> None:
+        """From any thread: a rank that a step waits for is at work."""
+        if self._num_silent_samples > 1:
+            self._on_busy()
+
     def _watch(self) -> None:
         """It counts samples, not time, so that a stopped process does not exit when it wakes."""
         before: Stack = []
-        while self._num_silent_samples * _SAMPLE_SECONDS < self._hang_seconds:
+        while self._num_silent_samples * SAMPLE_SECONDS < self._hang_seconds:
             self._num_silent_samples += 1
-            time.sleep(_SAMPLE_SECONDS)
-            after = self._sample() if self._num_silent_samples else []
+            time.sleep(SAMPLE_SECONDS)
+            after = _sample(self._thread_id) if self._num_silent_samples else []
             if is_working(before, after):
                 self._on_busy()
             before = after
@@ -56,7 +70,8 @@ class Watchdog:
         faulthandler.dump_traceback()
         os._exit(1)
 
-    def _sample(self) -> Stack:
-        top = sys._current_frames().get(self._thread_id)
-        frames = traceback.walk_stack(top) if top else ()
-        return [(frame.f_code.co_filename, frame.f_lasti, id(frame)) for frame, _ in frames]
+
+def _sample(thread_id: int) -> Stack:
+    top = sys._current_frames().get(thread_id)
+    frames = traceback.walk_stack(top) if top else ()
+    return [(frame.f_code.co_filename, frame.f_lasti, id(frame)) for frame, _ in frames]

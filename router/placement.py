@@ -105,7 +105,7 @@ def _shortlist(workers: Sequence[WorkerView], need: PlacementRequest) -> dict[st
     resumable, rows, size = need.resumable.get, need.rows.get, need.num_tokens
     for w in sorted(workers, key=attrgetter("pressure")):
         if size < w.max_tokens:
-            has_room = w.num_streams < w.max_running and size * w.row_bytes < w.free_bytes
+            has_room = w.num_streams < w.max_running and size * w.token_bytes < w.free_bytes
             kind = w.group, w.role, resumable(w.id), rows(w.id), has_room, w.id in need.on_host
             alike.setdefault(kind, []).append(w)
     groups: dict[str, _Members] = {}
@@ -196,7 +196,7 @@ def _is_full(
 ) -> bool:
     if not decode.num_streams:
         return False  # waiting would not make it any emptier
-    num_bytes = decode.rank_bytes(need.num_tokens + need.num_output_tokens)
+    num_bytes = decode.running_bytes(need.num_tokens + need.num_output_tokens)
     if decode.num_streams >= decode.max_running or num_bytes > decode.free_bytes:
         return True
     if config.inter_token_seconds is None:

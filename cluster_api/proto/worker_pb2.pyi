@@ -433,6 +433,10 @@ class Hello(_message.Message):
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     MODEL_IDENTITY_FIELD_NUMBER: _builtins.int
+    PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    DECODE_CONTEXT_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    RANK_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    RANK_BYTES_PER_REQUEST_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """Changes with every start."""
     role: _builtins.str
@@ -455,6 +459,15 @@ class Hello(_message.Message):
     """A lease that is not renewed ends after this long."""
     transport: _builtins.str
     """The transport of its pulls."""
+    pipeline_parallel_size: _builtins.int
+    """An engine has tensor_parallel_size ranks in each of so many stages. 0 means 1."""
+    decode_context_parallel_size: _builtins.int
+    """Each token's rows are on one in so many of a stage's ranks. 0 means 1."""
+    rank_bytes_per_token: _builtins.int
+    """What a running request takes of `Load.capacity_bytes`: so much for each token, and so much
+    for its states, the copies of them that speculation needs, and its sliding windows.
+    """
+    rank_bytes_per_request: _builtins.int
     @_builtins.property
     def traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Workers exchange snapshots only if all of these are equal."""
@@ -494,10 +507,14 @@ class Hello(_message.Message):
         lease_seconds: _builtins.float = ...,
         transport: _builtins.str = ...,
         model_identity: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        pipeline_parallel_size: _builtins.int = ...,
+        decode_context_parallel_size: _builtins.int = ...,
+        rank_bytes_per_token: _builtins.int = ...,
+        rank_bytes_per_request: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["first_canary", b"first_canary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "devices", b"devices", "failure_domain", b"failure_domain", "first_canary", b"first_canary", "lease_seconds", b"lease_seconds", "max_prefill_share", b"max_prefill_share", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "max_tokens", b"max_tokens", "metrics_url", b"metrics_url", "model_identity", b"model_identity", "pid", b"pid", "role", b"role", "row_bytes_per_token", b"row_bytes_per_token", "state_bytes", b"state_bytes", "tensor_parallel_size", b"tensor_parallel_size", "traits", b"traits", "transport", b"transport", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "decode_context_parallel_size", b"decode_context_parallel_size", "devices", b"devices", "failure_domain", b"failure_domain", "first_canary", b"first_canary", "lease_seconds", b"lease_seconds", "max_prefill_share", b"max_prefill_share", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "max_tokens", b"max_tokens", "metrics_url", b"metrics_url", "model_identity", b"model_identity", "pid", b"pid", "pipeline_parallel_size", b"pipeline_parallel_size", "rank_bytes_per_request", b"rank_bytes_per_request", "rank_bytes_per_token", b"rank_bytes_per_token", "role", b"role", "row_bytes_per_token", b"row_bytes_per_token", "state_bytes", b"state_bytes", "tensor_parallel_size", b"tensor_parallel_size", "traits", b"traits", "transport", b"transport", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,7 +31,8 @@ def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]
             "--kv-transfer-config, --scheduler-cls and --no-enable-prefix-caching "
             "would replace parts of Baton"
         )
-    if args.tensor_parallel_size == args.nnodes == 1 and args.data_parallel_size > 1:
+    num_ranks = args.tensor_parallel_size * args.pipeline_parallel_size
+    if num_ranks == args.nnodes == 1 and args.data_parallel_size > 1:
         # vLLM would give each data-parallel rank's model a second process.
         args.distributed_executor_backend = args.distributed_executor_backend or "uni"
     if current_platform.is_cuda() and args.worker_cls == "auto":

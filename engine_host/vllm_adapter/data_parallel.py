@@ -34,13 +34,13 @@ class DataParallelGroup:
     def __init__(self, parallel: Any) -> None:
         if not parallel.data_parallel_external_lb:
             raise UserError("data_parallel_size needs --data-parallel-rank: each rank is a worker")
-        self._address = parallel.data_parallel_master_ip, parallel.data_parallel_rpc_port
+        self.address = parallel.data_parallel_master_ip, parallel.data_parallel_rpc_port
         self._is_leader = parallel.data_parallel_rank == 0
         self._store = self._open_store(self._is_leader)
         if self._is_leader:
             self._store.set("name", f"group-{secrets.token_hex(4)}")
         self.name: str = self._store.get("name").decode()
-        parallel._coord_store_port, parallel.data_parallel_rank_local = self._address[1], 0
+        parallel._coord_store_port, parallel.data_parallel_rank_local = self.address[1], 0
         self._group = parallel.stateless_init_dp_group()
         self._steps_per_meeting: int = parallel.dp_sync_interval
         self._num_steps_left = self._num_waves = self._num_waves_called = 0
@@ -96,10 +96,10 @@ class DataParallelGroup:
                 on_wave()
 
     def _open_store(self, is_server: bool) -> Any:
-        host, port = self._address
+        host, port = self.address
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server(self._address, family=family) if is_server else None
+            listener = socket.create_server(self.address, family=family) if is_server else None
         except OSError as error:
             raise UserError(
                 f"--data-parallel-rpc-port {port} on {host}: {error.strerror}"

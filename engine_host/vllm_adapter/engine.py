@@ -25,9 +25,11 @@ from cluster_api.proto.worker_pb2 import Hello, Load
 from cluster_api.state_writes import WriteAbility
 from engine_host.engine import EngineObserver, StepResult
 from engine_host.step_policy import StepPolicy
+from engine_host.vllm_adapter import activity
 from engine_host.vllm_adapter.data_parallel import DataParallelGroup
 from engine_host.vllm_adapter.outputs import to_output
 from engine_host.vllm_adapter.scheduler import AsyncPolicyScheduler, PolicyScheduler
+from engine_host.vllm_adapter.sizes import rank_costs
 from kv_transfer.scheduler.manager import SnapshotManager
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 
@@ -80,20 +82,26 @@ class VllmEngine:
         self.snapshots: SnapshotManager = self._scheduler.snapshots
         self.is_cpu: bool = vllm_config.device_config.device_type == "cpu"
         self.is_synchronous: bool = self.is_cpu and parallel.distributed_executor_backend == "uni"
+        self._activity_store: Any = None
         self.max_context_tokens: int = self._scheduler.max_model_len
         self.max_logprobs: int = vllm_config.model_config.max_logprobs
 
     def describe(self) -> Hello:
         """The part of a worker's hello that its engine decides."""
         model, scheduling = self.vllm_config.model_config, self.vllm_config.scheduler_config
-        spec = self.snapshots.spec
+        spec, parallel = self.snapshots.spec, self.vllm_config.parallel_config
+        costs = rank_costs(self._scheduler.kv_cache_manager, spec.block_bytes)
         return Hello(
             worker_id=self._worker_id,
             traits=spec.traits,
             max_tokens=model.max_model_len,
             vocab_size=model.get_vocab_size(),
             block_size=spec.page_tokens,
-            tensor_parallel_size=spec.num_ranks,
+            tensor_parallel_size=parallel.tensor_parallel_size,
+            pipeline_parallel_size=parallel.pipeline_parallel_size,
+            decode_context_parallel_size=parallel.decode_context_parallel_size,
+            rank_bytes_per_token=costs.token,
+            rank_bytes_per_request=costs.request,
             row_bytes_per_token=spec.layout.row_bytes(),
             state_bytes=spec.layout.state_bytes(),
             max_running=scheduling.max_num_seqs,
@@ -110,6 +118,17 @@ class VllmEngine:
             get_kv_transfer_group().worker.add_progress_listener(listener)
         if self.group:
             self.group.listen(listener)
+
+    def add_work_listener(self, listener: Callable[[], None]) -> None:
+        parallel = self.vllm_config.parallel_config
+        if self.group:
+            address = self.group.address
+        elif parallel.distributed_executor_backend != "uni":
+            self._activity_store, address = activity.open_store(parallel)
+        else:
+            return
+        self.core.collective_rpc(activity.count_work, args=(address,))
+        activity.listen_for_work(address, listener)
 
     @property
     def has_work(self) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cluster_api.config.autoscale import AutoscaleConfig
 from cluster_api.proto.worker_pb2 import Hello
+from router.cost.model import layout_of
 
 OTHER_ROLE = {"prefill": "decode", "decode": "prefill"}
 # The pool that gives must end up this much lighter than the other was, or the worker would return.
@@ -48,7 +49,7 @@ def pick_mover(workers: Sequence[Hello], role: str) -> Hello | None:
 
 
 def _profile(hello: Hello) -> tuple[object, ...]:
-    sizes = hello.tensor_parallel_size, hello.max_running, hello.max_step_tokens, hello.max_tokens
+    sizes = layout_of(hello), hello.max_running, hello.max_step_tokens, hello.max_tokens
     return frozenset(hello.traits.items()), *sizes
 
 

@@ -85,6 +85,17 @@ def step_tokens_of(hello: Hello) -> int:
     return hello.max_step_tokens or _DEFAULT_STEP_TOKENS
 
 
+def layout_of(hello: Hello) -> tuple[int, ...]:
+    """Tensor, pipeline and context parallelism. Workers of one layout run and pull alike."""
+    stages, shares = hello.pipeline_parallel_size, hello.decode_context_parallel_size
+    return hello.tensor_parallel_size or 1, stages or 1, shares or 1
+
+
+def count_ranks(hello: Hello) -> int:
+    per_stage, num_stages, _ = layout_of(hello)
+    return per_stage * num_stages
+
+
 def amounts_of(step: Step) -> Sequence[int]:
     """In the order of `Speed.rates`."""
     tokens, pairs = step.num_prefill_tokens, step.num_prefill_pairs
@@ -94,7 +105,6 @@ def amounts_of(step: Step) -> Sequence[int]:
 
 
 def _guess(hello: Hello) -> tuple[Speed, TransferCost]:
-    num_ranks = max(1, hello.tensor_parallel_size)
     if hello.devices:
         # One rank of a 93-layer model on an H200, and a link between TCP and NVLink.
         speed = SpeedWithHistory.of(0.008, 2.5e-5, 3e-10, 2e-4, 5e-9, 0.15, 3e-7)
@@ -104,11 +114,11 @@ def _guess(hello: Hello) -> tuple[Speed, TransferCost]:
     speed = SpeedWithHistory.of(
         0.01, token, token / 30_000, 2 * token, token / 10_000, 0.005, token / 300
     )
-    return speed, TransferCost(0.01, 1e-9 / num_ranks)
+    return speed, TransferCost(0.01, 1e-9 / count_ranks(hello))
 
 
 class CostModel:
-    """Owns the regressions of step, peer and pool times for one model and tensor-parallel size.
+    """Owns the regressions of step, peer and pool times for one model and layout of ranks.
 
     Those workers' load trackers share it, on the router's event loop. Every rate stays positive.
     """

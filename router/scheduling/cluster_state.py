@@ -8,7 +8,7 @@ from cluster_api.config.admission import AdmissionConfig
 from cluster_api.proto.generation_pb2 import ROUTE_LOCAL
 from cluster_api.proto.rollout_pb2 import RolloutRecord
 from cluster_api.proto.worker_pb2 import Command, Report
-from router.cost.model import CostModel
+from router.cost.model import CostModel, layout_of
 from router.placement import place
 from router.prefix.history import PromptHistory
 from router.prefix.index import POOL_PREFIX, Resumable, SnapshotIndex
@@ -38,7 +38,7 @@ class ClusterState:
         self._config, self._fleet = config, fleet
         self.index, self.history = SnapshotIndex(), PromptHistory()
         self.trackers: dict[WorkerHandle, WorkerLoadTracker] = {}
-        self._models: dict[tuple[str, int], CostModel] = {}
+        self._models: dict[tuple[str, tuple[int, ...]], CostModel] = {}
         self._weights_of: dict[str, str] = {}
         """By group."""
         self.rollout = RolloutRecord()
@@ -72,7 +72,7 @@ class ClusterState:
     def on_report(self, worker: WorkerHandle, report: Report, now: float) -> WorkerLoadTracker:
         tracker = self.trackers.get(worker)
         if tracker is None:
-            kind = worker.group, worker.hello.tensor_parallel_size
+            kind = worker.group, layout_of(worker.hello)
             model = self._models[kind] = self._models.get(kind) or CostModel(worker.hello)
             tracker = self.trackers[worker] = WorkerLoadTracker(
                 worker.hello, worker.group, model, now

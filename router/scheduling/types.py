@@ -53,6 +53,9 @@ class WorkerView:
     """Sessions that it answered lately, and whose next turns are expected."""
     max_prefill_share: float = 0.5
     """Of its time, what steps with a prompt may take while it has streams."""
+    rank_token_bytes: int = 0
+    rank_request_bytes: int = 0
+    """What a running request takes on one rank, beside its tokens. Both are 0 if unreported."""
     same_device: Sequence["WorkerView"] = field(default=(), repr=False)
     """The other workers that take turns on its GPUs."""
     lockstep: Sequence["WorkerView"] = field(default=(), repr=False)
@@ -77,9 +80,18 @@ class WorkerView:
         count = self.prompt_step_tokens
         return self.speed.prefill_seconds(0, count, count) * self.slowdown
 
+    @property
+    def token_bytes(self) -> int:
+        """On one rank. Tensor parallelism alone repeats every row; DCP and stages divide them."""
+        return self.rank_token_bytes or self.row_bytes
+
     def rank_bytes(self, num_tokens: int) -> int:
-        """Rows are replicated on every rank, and the state is split."""
-        return num_tokens * self.row_bytes + self.state_bytes // self.num_ranks
+        """Of a snapshot, on one rank."""
+        return num_tokens * self.token_bytes + self.state_bytes // self.num_ranks
+
+    def running_bytes(self, num_tokens: int) -> int:
+        """Of a running request, on one rank. Speculation adds a state for each drafted token."""
+        return num_tokens * self.token_bytes + (self.rank_request_bytes or self.rank_bytes(0))
 
 
 @dataclass(frozen=True, slots=True)

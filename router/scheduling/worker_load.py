@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from cluster_api.proto.worker_pb2 import Hello, Load, Report
-from router.cost.model import CostModel, Speed, step_tokens_of
+from router.cost.model import CostModel, Speed, count_ranks, step_tokens_of
 from router.prefix.index import Resumable
 from router.scheduling.backlog import PendingPrefill, advance
 from router.scheduling.types import WorkerView
@@ -51,7 +51,8 @@ class WorkerLoadTracker:
         view = self.view
         view.role, view.step_tokens = hello.role, step_tokens_of(hello)
         view.row_bytes, view.state_bytes = hello.row_bytes_per_token, hello.state_bytes
-        view.num_ranks = max(1, hello.tensor_parallel_size)
+        view.num_ranks, view.rank_token_bytes = count_ranks(hello), hello.rank_bytes_per_token
+        view.rank_request_bytes = hello.rank_bytes_per_request
         view.max_tokens = hello.max_tokens or view.max_tokens
         view.max_running = hello.max_running or view.max_running
         view.max_prefill_share = hello.max_prefill_share or view.max_prefill_share
@@ -128,7 +129,7 @@ class WorkerLoadTracker:
                 spans = spans + [PendingPrefill(0, 0, tokens // count)] * count
             if view.role != "prefill":
                 streams += others
-                context = max(context, load.used_bytes // (view.row_bytes or 1 << 62))
+                context = max(context, load.used_bytes // (view.token_bytes or 1 << 62))
         view.num_prefills, view.num_streams = prefills, streams
         view.prompts, view.backlog_seconds = (), 0.0
         if spans:
@@ -141,7 +142,7 @@ class WorkerLoadTracker:
         fullness = 0.0
         if capacity := load.capacity_bytes:
             num_rows = self._num_rows - self._num_deferred_rows
-            ours = num_rows * view.row_bytes + self._num_streams * view.rank_bytes(0)
+            ours = num_rows * view.token_bytes + self._num_streams * view.running_bytes(0)
             view.free_bytes = capacity - max(ours, load.used_bytes)
             fullness = load.parked_bytes / capacity
         # About what a middling turn would lose here. Among idle workers, the emptiest is first.

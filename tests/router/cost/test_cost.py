@@ -3,7 +3,7 @@ import random
 import pytest
 
 from cluster_api.proto.generation_pb2 import Reuse
-from cluster_api.proto.worker_pb2 import Hello, PullResult, Step
+from cluster_api.proto.worker_pb2 import Hello, Load, PullResult, Step
 from router.cost.model import CostModel, Speed, SpeedWithHistory, amounts_of
 from tests.support.routing import Desk
 
@@ -112,3 +112,42 @@ def test_a_slow_worker_is_noticed_and_later_forgiven_but_one_stall_is_not_slowne
     assert slowdowns() == [1, 1, pytest.approx(5, rel=0.1)]
     desk.wait(120)
     assert slowdowns() == [1, 1, 1]
+
+
+K3_SIZES = {"row_bytes_per_token": 27_648, "state_bytes": 449_372_160, "tensor_parallel_size": 8}
+
+
+def view_of(**fields):
+    desk = Desk()
+    desk.join("d", **K3_SIZES | fields)
+    return desk.dispatcher.cluster.trackers[desk.fleet.workers["d"]].view
+
+
+def test_a_rank_holds_its_share_of_spread_rows_and_a_state_for_each_draft():
+    state, plain = K3_SIZES["state_bytes"] // 8, view_of()
+    assert plain.running_bytes(1000) == plain.rank_bytes(1000) == 27_648_000 + state
+    spread = view_of(rank_bytes_per_token=27_648 // 8, rank_bytes_per_request=8 * state)
+    assert spread.running_bytes(1000) == 3_456_000 + 8 * state
+    assert spread.rank_bytes(1000) == 3_456_000 + state
+    assert view_of(pipeline_parallel_size=2).rank_bytes(0) == state // 2
+
+
+@pytest.mark.parametrize(("num_states", "num_admitted"), [(1, 8), (8, 2)])
+def test_speculation_leaves_room_for_fewer_requests(num_states, num_admitted):
+    desk, state = Desk(), K3_SIZES["state_bytes"] // 8
+    desk.join("d", **K3_SIZES, rank_bytes_per_token=1, rank_bytes_per_request=num_states * state)
+    desk.calibrate("d")
+    desk.report("d", load=Load(capacity_bytes=20 * state))
+    calls = [desk.ask([index] * 10) for index in range(8)]
+    assert sum(call.plan is not None for call in calls) == num_admitted
+
+
+def test_each_layout_learns_its_own_rates():
+    desk = Desk()
+    for name, spread in (("d1", 1), ("d2", 0), ("d3", 8)):
+        desk.join(name, **K3_SIZES, decode_context_parallel_size=spread)
+    desk.calibrate("d1")
+    for name in desk.fleet.workers:
+        desk.report(name)
+    views = [tracker.view for tracker in desk.dispatcher.cluster.trackers.values()]
+    assert [view.is_measured for view in views] == [True, True, False]
