@@ -87,8 +87,8 @@ workers:
   # Extra groups during a rollout. With 0 it needs no spare GPUs, and stops a group first.
   maxSurge: 1
 
-# One replica is one group of tensorParallel x dataParallel ranks, spread evenly over `nodes` pods.
-# One node makes a Deployment, and more a LeaderWorkerSet.
+# One replica is one group of tensorParallel x pipelineParallel x dataParallel ranks, spread evenly
+# over `nodes` pods. One node makes a Deployment, and more a LeaderWorkerSet.
 prefill:
   # With 0, decode workers prefill.
   replicas: 1
@@ -96,7 +96,10 @@ prefill:
   maxReplicas: 4
   nodes: 1
   tensorParallel: 1
+  pipelineParallel: 1
   dataParallel: 1
+  # So many of the tensor-parallel ranks divide the rows that each would otherwise hold whole.
+  decodeContextParallel: 1
   vllmArgs: []
 
 decode:
@@ -104,7 +107,9 @@ decode:
   maxReplicas: 4
   nodes: 1
   tensorParallel: 1
+  pipelineParallel: 1
   dataParallel: 1
+  decodeContextParallel: 1
   vllmArgs: []
 
 # Mooncake Store: the pool of snapshots that outlive their workers.

@@ -13,6 +13,7 @@ from tests.support.pods import pod_templates, workloads
 pytestmark = pytest.mark.engine
 
 NUM_GPU_NODES = {"cpu-trial": 0, "k3": 3, "k3-dspark": 3, "k3-hopper": 4}
+NUM_GPU_NODES |= {"k3-dcp": 2, "k3-dcp-dspark": 2, "k3-b200": 4}
 CUSTOM_KINDS = {
     "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
     "ScaledObject": "keda.sh/v1alpha1",

@@ -73,7 +73,7 @@ def test_pods_have_the_gpus_and_ports_of_the_ranks_that_they_start(recipe, tmp_p
         topology = read_topology(worker_flags(config, role, flags))
         (container,) = template["spec"]["containers"]
         gpus = container["resources"].get("limits", {}).get("nvidia.com/gpu", 1)
-        assert gpus * topology.nnodes == topology.tensor_parallel_size * topology.data_parallel_size
+        assert gpus * topology.nnodes == topology.ranks_per_engine * topology.data_parallel_size
         service = objects["Service", f"k3-baton-{role}-ranks"]["spec"]
         index = {"leaderworkerset.sigs.k8s.io/worker-index": str(node_rank)}
         is_selected = (
@@ -107,9 +107,13 @@ def test_vllms_own_parsers_take_every_flag(recipe, tmp_path):
             given = rank_arguments(config, role, topology, given)[-1][4:]
         parsed, unknown = engine.parse_known_args(worker_flags(config, role, given))
         assert not unknown
-        assert parsed.tensor_parallel_size == topology.tensor_parallel_size
-        assert parsed.data_parallel_size == topology.data_parallel_size
-        if recipe == "k3-dspark":
+        for kind in ("tensor", "pipeline", "data", "decode_context"):
+            name = f"{kind}_parallel_size"
+            assert getattr(parsed, name) == getattr(topology, name)
+        assert topology.decode_context_parallel_size == (8 if "dcp" in recipe else 1)
+        if parsed.kv_cache_dtype == "fp8":
+            assert parsed.attention_config.use_prefill_query_quantization
+        if "dspark" in recipe:
             assert parsed.speculative_config["method"] == "dspark"
     config, _ = start_of(objects, "gateway", tmp_path)
     frontend = make_arg_parser(FlexibleArgumentParser(add_help=False))
@@ -342,6 +346,9 @@ def test_helm_test_trusts_the_gateways_certificate(tmp_path):
         ("decode.replicas=0", "decode/replicas"),
         ("decode.nodes=3", "decode.dataParallel must be a multiple of decode.nodes"),
         ("vllmArgs={-tp,4}", "set tensorParallel"),
+        ("vllmArgs={--pipeline-parallel-size=2}", "pipelineParallel"),
+        ("prefill.pipelineParallel=2,prefill.nodes=3", "x pipelineParallel must be a multiple"),
+        ("prefill.decodeContextParallel=3", "must divide prefill.tensorParallel"),
         ("config.security.api_key=secret", "use secrets.existingSecret"),
         ("config.worker.port=9", "config.worker.port is set by the chart"),
         ("autoscaling.mode=hpa,decode.replicas=9", "maxReplicas is less"),

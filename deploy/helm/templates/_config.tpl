@@ -67,6 +67,12 @@ pool:
   vllm_args:
     - --tensor-parallel-size={{ $pool.tensorParallel }}
     - --data-parallel-size={{ $pool.dataParallel }}
+    {{- if gt (int $pool.pipelineParallel) 1 }}
+    - --pipeline-parallel-size={{ $pool.pipelineParallel }}
+    {{- end }}
+    {{- if gt (int $pool.decodeContextParallel) 1 }}
+    - --decode-context-parallel-size={{ $pool.decodeContextParallel }}
+    {{- end }}
     {{- range $pool.vllmArgs }}
     - {{ toJson . }}
     {{- end }}

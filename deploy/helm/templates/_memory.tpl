@@ -17,7 +17,7 @@
 {{/* A worker pod's resources as YAML, with its GPUs and its ranks' host tiers. It takes the same. */}}
 {{- define "baton.workerResources" -}}
 {{- $resources := deepCopy (.resources | default dict) }}
-{{- $numRanks := div (mul .tensorParallel .dataParallel) .nodes }}
+{{- $numRanks := div (mul .tensorParallel (.pipelineParallel | default 1) .dataParallel) .nodes }}
 {{- with mul $numRanks (include "baton.hostCacheMiB" .) }}
   {{- $tiers := . }}
   {{- /* With only a limit, Kubernetes requests as much. */}}

@@ -6,16 +6,20 @@
 {{- range $role := splitList " " (include "baton.pools" .) }}
   {{- $pool := get $.Values $role }}
   {{- $spread := gt (int $pool.dataParallel) 1 | ternary "dataParallel" "tensorParallel" }}
-  {{- if mod (get $pool $spread) $pool.nodes }}
-    {{- fail (printf "%s.%s must be a multiple of %s.nodes" $role $spread $role) }}
+  {{- $stages := eq $spread "tensorParallel" | ternary ($pool.pipelineParallel | default 1 | int) 1 }}
+  {{- if mod (mul (get $pool $spread) $stages) $pool.nodes }}
+    {{- fail (printf "%s.%s%s must be a multiple of %s.nodes" $role $spread (gt $stages 1 | ternary " x pipelineParallel" "") $role) }}
+  {{- end }}
+  {{- if mod $pool.tensorParallel ($pool.decodeContextParallel | default 1) }}
+    {{- fail (printf "%s.decodeContextParallel must divide %s.tensorParallel" $role $role) }}
   {{- end }}
   {{- if and (ne $.Values.autoscaling.mode "none") (lt (int $pool.maxReplicas) (int $pool.replicas)) }}
     {{- fail (printf "%s.maxReplicas is less than %s.replicas" $role $role) }}
   {{- end }}
 {{- end }}
 {{- range concat .Values.vllmArgs .Values.prefill.vllmArgs .Values.decode.vllmArgs }}
-  {{- if regexMatch "^(-tp|-dp|--(tensor|data).parallel.size|--nnodes)(=|$)" (toString .) }}
-    {{- fail (printf "vllmArgs has %s: set tensorParallel, dataParallel and nodes instead, which also size the pods" .) }}
+  {{- if regexMatch "^(-tp|-pp|-dp|--(tensor|pipeline|data).parallel.size|--nnodes)(=|$)" (toString .) }}
+    {{- fail (printf "vllmArgs has %s: set tensorParallel, pipelineParallel, dataParallel and nodes instead, which also size the pods" .) }}
   {{- end }}
 {{- end }}
 {{- if and (ne .Values.autoscaling.mode "none") (dig "autoscale" "change_roles" false .Values.config) }}

@@ -1,0 +1,55 @@
+# Kimi K3 on two nodes of eight B300, joined by RDMA. Each worker is TP8, with its rows in fp8 and
+# divided among its ranks (DCP8). It has not been run on such machines.
+model:
+  name: moonshotai/Kimi-K3
+  servedName: kimi-k3
+  size: 2Ti
+
+kernelCache:
+  hostPath: /var/cache/baton
+
+vllmArgs:
+  - --trust-remote-code
+  - --load-format=fastsafetensors
+  - --enable-expert-parallel
+  - --no-enable-flashinfer-autotune
+  - --gpu-memory-utilization=0.92
+  - --kv-cache-dtype=fp8
+  # K3's fp8 cache needs it.
+  - '--attention-config={"use_prefill_query_quantization": true}'
+
+rdma:
+  enabled: true
+
+store:
+  replicas: 2
+  sizeGiB: 256
+
+gateway:
+  replicas: 4
+  resources:
+    requests: {cpu: "2", memory: 4Gi}
+
+workers:
+  gpuResource: nvidia.com/gpu
+  sharedMemory: 64Gi
+  hostCacheGiB: 64
+  drainSeconds: 120
+  maxSurge: 0
+  resources:
+    requests: {cpu: "32", memory: 256Gi}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+prefill:
+  tensorParallel: 8
+  decodeContextParallel: 8
+  vllmArgs:
+    - --enforce-eager
+    - --max-num-batched-tokens=16384
+
+decode:
+  tensorParallel: 8
+  decodeContextParallel: 8
+  vllmArgs:
+    - --max-num-seqs=128
