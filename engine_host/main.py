@@ -35,7 +35,6 @@ def run_worker(
     load_roles: LoadRoles,
     flags: Sequence[str],
 ) -> None:
-    os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
     forks = ForkServer(config.worker.grammar_seconds)
     metrics_url = serve_metrics(config, config.worker.metrics_port)
     worker_id = f"{config.worker.name or profile.role}-{secrets.token_hex(4)}"

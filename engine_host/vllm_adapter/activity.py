@@ -12,7 +12,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch.distributed import TCPStore
 from vllm.distributed.utils import create_tcp_store
 from vllm.utils.network_utils import get_ip
 
@@ -36,14 +35,15 @@ def open_store(parallel: Any) -> tuple[Any, Address]:
 
 def count_work(rank: Any, address: Address) -> None:
     """Runs in each rank, on the model's thread."""
-    _in_background(watch_work, threading.get_ident(), partial(TCPStore(*address).add, _KEY, 1))
+    store = create_tcp_store(*address)
+    _in_background(watch_work, threading.get_ident(), partial(store.add, _KEY, 1))
 
 
 def listen_for_work(address: Address, on_work: Callable[[], None]) -> None:
-    _in_background(_listen, TCPStore(*address), on_work)
+    _in_background(_listen, create_tcp_store(*address), on_work)
 
 
-def _listen(store: TCPStore, on_work: Callable[[], None]) -> None:
+def _listen(store: Any, on_work: Callable[[], None]) -> None:
     seen = 0
     while True:
         time.sleep(SAMPLE_SECONDS)

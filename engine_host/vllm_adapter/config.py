@@ -20,6 +20,8 @@ _REQUIRED_FLAGS = ("--enable-prefix-caching", "--scheduling-policy=priority")
 
 def build_vllm_config(config: Config, profile: RoleProfile, flags: Sequence[str]) -> VllmConfig:
     os.environ.setdefault("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
+    # On every node: a pipeline's last stage, which samples, may be on a follower.
+    os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
     defaults = profile.cpu_flags if current_platform.is_cpu() else profile.gpu_flags
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
     parsed, unknown = parser.parse_known_args([*_REQUIRED_FLAGS, *defaults, *flags])
