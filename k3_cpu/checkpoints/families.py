@@ -22,7 +22,7 @@ _NUM_MAMBA_HEADS, _MAMBA_HEAD_DIM, _NUM_MAMBA_GROUPS, _MAMBA_STATE_DIM = 16, 64,
 
 
 @dataclass(frozen=True)
-class Family:
+class SeededFamily:
     layer_type: str
     fields: dict[str, Any]
     """Of `config.json`."""
@@ -115,7 +115,7 @@ def _mamba2_layer(weights: SeededWeights, at: str, is_full: bool) -> Tensors:
 
 
 FAMILIES = {
-    "window-mini": Family(
+    "window-mini": SeededFamily(
         "sliding_attention",
         {
             "architectures": ["MistralForCausalLM"],
@@ -124,7 +124,7 @@ FAMILIES = {
         },
         _window_layer,
     ),
-    "gdn-mini": Family(
+    "gdn-mini": SeededFamily(
         "linear_attention",
         {
             "architectures": ["Qwen3NextForCausalLM"],
@@ -143,7 +143,7 @@ FAMILIES = {
         _gated_delta_layer,
         norm_offset=1.0,
     ),
-    "mamba2-mini": Family(
+    "mamba2-mini": SeededFamily(
         "linear_attention",
         {
             "architectures": ["GraniteMoeHybridForCausalLM"],

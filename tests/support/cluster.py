@@ -63,8 +63,8 @@ def component(folder, name, *arguments, environment=None):
 class Cluster:
     """`baton up ARGUMENTS` on free ports. Use it in a `with` block."""
 
-    def __init__(self, folder, *arguments, api_key=None):
-        self.folder, self.port = folder, free_port()
+    def __init__(self, folder, *arguments, api_key=None, port=None):
+        self.folder, self.port = folder, port or free_port()
         self.url, self.grpc_address = f"http://{HOST}:{self.port}", f"{HOST}:{self.port + 1}"
         headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
