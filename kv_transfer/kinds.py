@@ -36,9 +36,6 @@ class CacheKind:
         size = self.unit_tokens
         return range(rows.start // size, -(-rows.stop // size)) if rows else range(0)
 
-    def num_units(self, num_tokens: int) -> int:
-        return len(self.units(range(num_tokens), num_tokens))
-
 
 @dataclass(frozen=True)
 class TokenRows(CacheKind):

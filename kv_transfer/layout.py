@@ -60,6 +60,11 @@ class Layout:
         windows = (kind for kind in self.by_kind if isinstance(kind, SlidingWindow))
         return self.unit_bytes(STATE) + sum(self.unit_bytes(each) * each.reach for each in windows)
 
+    def snapshot_bytes(self, num_tokens: int, first_row: int = 0) -> int:
+        """Without the rows below `first_row`, a chunk's edge."""
+        rows, kinds = range(first_row, num_tokens), self.by_kind
+        return sum(len(kind.units(rows, num_tokens)) * self.unit_bytes(kind) for kind in kinds)
+
     def traits(self) -> dict[str, str]:
         states = {each.dtype for each in self.regions if each.kind == STATE}
         rows = {each.dtype for each in self.regions if each.kind not in (STATE, PACKED)}

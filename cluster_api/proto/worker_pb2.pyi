@@ -616,6 +616,7 @@ class PullResult(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     IS_GIVEN_UP_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_BYTES_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     outcome: Global___PullResult.Outcome.ValueType
     error: _builtins.str
@@ -625,6 +626,8 @@ class PullResult(_message.Message):
     source: _generation_pb2.Reuse.Source.ValueType
     is_given_up: _builtins.bool
     """The attempt has ended, because of `Pull.max_fallback_tokens`. Nothing more is reported for it."""
+    snapshot_bytes: _builtins.int
+    """What the worker lacked. `moved_bytes` is more if several ranks each read the same rows."""
     def __init__(
         self,
         *,
@@ -635,10 +638,11 @@ class PullResult(_message.Message):
         seconds: _builtins.float = ...,
         source: _generation_pb2.Reuse.Source.ValueType = ...,
         is_given_up: _builtins.bool = ...,
+        snapshot_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "error", b"error", "is_given_up", b"is_given_up", "moved_bytes", b"moved_bytes", "outcome", b"outcome", "seconds", b"seconds", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "error", b"error", "is_given_up", b"is_given_up", "moved_bytes", b"moved_bytes", "outcome", b"outcome", "seconds", b"seconds", "snapshot_bytes", b"snapshot_bytes", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -113,7 +113,9 @@ class SnapshotManager:
             spec.num_ranks,
             worker_id,
         )
-        self.pulls = PullTracker(tables, spec.page_tokens, spec.num_ranks, self.pool.on_read)
+        self.pulls = PullTracker(
+            tables, spec.layout, spec.page_tokens, spec.num_ranks, self.pool.on_read
+        )
         self.states: dict[str, RequestSnapshotState] = {}
         """By request id, in the order of arrival."""
         self._requests: dict[str, EngineRequest] = {}

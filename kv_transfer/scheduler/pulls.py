@@ -12,6 +12,7 @@ from cluster_api.keys import CHUNK_TOKENS, floor_to_chunk
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import PullResult
+from kv_transfer.layout import Layout
 from kv_transfer.messages import BlockIds, PullJob, PullReport, RankResults
 from kv_transfer.scheduler.cache import Match
 from kv_transfer.scheduler.interfaces import BlockTables
@@ -43,11 +44,12 @@ class PullTracker:
     def __init__(
         self,
         tables: BlockTables,
+        layout: Layout,
         page_tokens: int,
         num_ranks: int,
         on_pool_read: Callable[[bytes, PullResult], None],
     ) -> None:
-        self._on_pool_read = on_pool_read
+        self._layout, self._on_pool_read = layout, on_pool_read
         self._tables, self._page_tokens, self._num_ranks = tables, page_tokens, num_ranks
         self._pulls: dict[str, _TrackedPull] = {}
         self._jobs: list[PullJob] = []
@@ -163,6 +165,8 @@ class PullTracker:
         entry.state.reuse.moved_bytes = result.moved_bytes
         if result.outcome == PullResult.PULLED:
             entry.state.reuse.source = entry.source
+            assert entry.copied is not None
+            result.snapshot_bytes = self._layout.snapshot_bytes(entry.num_tokens, entry.copied.stop)
         elif result.outcome == PullResult.FAILED:
             entry.state.reuse.miss_reason = (
                 MissReason.POOL_MISS if is_pool else MissReason.PULL_FAILED

@@ -150,5 +150,6 @@ class CostModel:
     def observe_pull(self, result: PullResult, now: float) -> None:
         if result.outcome == PullResult.PULLED:
             fit = self._pool if result.source == Reuse.POOL else self._peer
-            fit.observe((1, result.moved_bytes), result.seconds, now)
+            # Prices are asked for one copy, however many of them this layout reads.
+            fit.observe((1, result.snapshot_bytes or result.moved_bytes), result.seconds, now)
             self.peer, self.pool = TransferCost(*self._peer.rates), TransferCost(*self._pool.rates)

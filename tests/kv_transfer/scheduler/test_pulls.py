@@ -10,6 +10,7 @@ from kv_transfer.messages import PullReport, RankResults
 from kv_transfer.scheduler.cache import Match
 from kv_transfer.scheduler.pulls import PullTracker
 from kv_transfer.scheduler.request_state import RequestSnapshotState
+from tests.support.pool_rank import small_layout
 from tests.support.tables import Tables
 
 HELD = SimpleNamespace(num_tokens=200, blocks=([1, 2], [3]))
@@ -18,7 +19,9 @@ HELD = SimpleNamespace(num_tokens=200, blocks=([1, 2], [3]))
 def expecting(source=Reuse.PEER):
     """A pull of 300 tokens on two ranks, with pages of 128."""
     tables, pool_reads = Tables(), []
-    imports = PullTracker(tables, 128, 2, lambda key, result: pool_reads.append(key))
+    imports = PullTracker(
+        tables, small_layout(), 128, 2, lambda key, result: pool_reads.append(key)
+    )
     turn = RequestSnapshotState(
         PrefixKeys(pack_tokens([7] * 400)), pull=Pull(num_tokens=300, source=source)
     )
@@ -96,3 +99,5 @@ def test_a_finished_pull_records_its_source_and_bytes():
     for _ in range(2):
         answer(case.imports)
     assert (case.turn.reuse.source, case.turn.reuse.moved_bytes) == (Reuse.POOL, 20)
+    (result,) = case.imports.take_results()
+    assert result.snapshot_bytes == 2 * 32 + (300 - 192) * 24

@@ -1,7 +1,6 @@
 """Ranks' copies to and from one host tier, on arrays alone."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from kv_transfer.messages import BlockCopy, HostJob
 from kv_transfer.worker.host_copies import HostCopier
 from kv_transfer.worker.host_memory import HostMemory
 from kv_transfer.worker.memory import CacheMemory
+from tests.kv_transfer.worker.engines import on_each_rank
 
 LAYOUT = Layout((Region("rows", ROWS, "x", 1, 16), Region("state", STATE, "x", 4, 32)))
 NUM_TOKENS = 100
@@ -40,19 +40,7 @@ class Rank:
 
 @pytest.fixture
 def ranks():
-    barrier, values = threading.Barrier(2, timeout=10), [None, None]
-
-    def make(rank):
-        def all_gather(value):
-            barrier.wait()
-            values[rank] = value
-            barrier.wait()
-            return list(values)
-
-        return Rank(rank, all_gather)
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(make, range(2)))
+    return on_each_rank(2, Rank)
 
 
 def test_rows_are_saved_once_and_every_rank_gets_them_back_with_its_own_state(ranks):

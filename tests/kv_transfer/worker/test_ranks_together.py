@@ -139,7 +139,7 @@ def offers_of(snapshot):
 
 
 def size_of(snapshot):
-    return snapshot.layout.state_bytes() + snapshot.num_tokens * snapshot.layout.row_bytes()
+    return snapshot.layout.snapshot_bytes(snapshot.num_tokens)
 
 
 @pytest.mark.parametrize("shape", [Shape(4), Shape(4, 4), Shape(2, 2, cuts=(3,))])

@@ -93,7 +93,10 @@ def pull(snapshot, source, target, num_held, window_bytes, machine_size=1):
 @given(cases())
 @with_recipes
 def test_a_pull_gives_each_rank_exactly_its_slice(case):
-    pull(*case, machine_size=8)
+    snapshot, _, _, num_held, _ = case
+    assert sum(pull(*case, machine_size=8)) >= snapshot.layout.snapshot_bytes(
+        snapshot.num_tokens, num_held
+    )
 
 
 @pytest.mark.parametrize("interleave", divisors(96))

@@ -97,6 +97,15 @@ def test_peers_and_the_pool_are_timed_apart():
     assert model.pool.seconds(10**9) == pytest.approx(2.0, rel=0.2)
 
 
+def test_a_layout_whose_ranks_each_read_the_rows_is_priced_by_what_its_pulls_take():
+    model = CostModel(Hello(tensor_parallel_size=8))
+    for size in (10**6, 10**8, 10**9) * 3:
+        sizes = {"snapshot_bytes": size, "moved_bytes": 8 * size}
+        result = PullResult(outcome="PULLED", source="PEER", seconds=0.002 + size / 1e9, **sizes)
+        model.observe_pull(result, now=0)
+    assert model.peer.seconds(10**9) == pytest.approx(1.0, rel=0.2)
+
+
 def test_a_slow_worker_is_noticed_and_later_forgiven_but_one_stall_is_not_slowness():
     desk = Desk("p0", "p1", "p2")
 
