@@ -78,12 +78,12 @@ class Fleet(Cluster):
     It prints its progress, and after a failure each process's first error.
     """
 
-    def __init__(self, folder, name, model="k3-duo"):
+    def __init__(self, folder, name, model="k3-duo", settings=()):
         self._stack, self._children, self._started = ExitStack(), [], time.monotonic()
         self._ports = self._claim_ports()
         super().__init__(folder, port=next(self._ports))
         self.name, self.model, self._store_port = name, model, next(self._ports)
-        self._settings = [f"--set={setting}" for setting in _SETTINGS]
+        self._settings = [f"--set={setting}" for setting in (*_SETTINGS, *settings)]
         self._settings.append(f"--set=pool.address={HOST}:{self._store_port}")
         self.zero("")
 

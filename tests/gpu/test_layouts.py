@@ -20,7 +20,9 @@ CACHED = "baton_cached_tokens_total"
     ("prefill", "decode"), [("one", "dcp2"), ("pp2", "dcp2"), ("tp2ep", "dp2ep")]
 )
 def test_handoff(tmp_path, prefill, decode):
-    with Fleet(tmp_path, f"{prefill}-{decode}") as fleet:
+    """In the first, each rank reads for itself, as ranks on different machines do."""
+    settings = [f"transfer.share_reads={prefill != 'one'}"]
+    with Fleet(tmp_path, f"{prefill}-{decode}", settings=settings) as fleet:
         fleet.serve(fleet.start_pair(prefill, decode))
         assert not verify(fleet, f"{prefill} into {decode}")
 
