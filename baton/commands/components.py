@@ -121,7 +121,7 @@ def _prepare(config: Config, component: str, port: int) -> None:
     check_exposure(config, component)
     check_port(config.host, port)
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    if config.host == "127.0.0.1":
+    if config.host.startswith("127."):
         # Or vLLM and gloo would listen on the machine's outside address.
         os.environ.setdefault("VLLM_HOST_IP", config.host)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
