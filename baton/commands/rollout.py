@@ -79,7 +79,7 @@ def _table(rollout: dict[str, Any]) -> Table:
     caption = "Times are p50/p95 in ms, over one router's last 1,000 requests for each version."
     caption += " Shares follow the decode workers." * rollout["by_workers"]
     caption += " Sessions leave versions that have no share." * rollout["moves_sessions"]
-    table = Table(box=None, caption=caption, caption_justify="left", pad_edge=False)
+    table = Table(box=None, caption=caption, caption_justify="left", padding=(0, 1, 0, 0))
     table.add_column("weights", overflow="fold")
     for name in ("share", "workers", "requests", "failed", "refused", "first token", "token gap"):
         table.add_column(name, justify="right")

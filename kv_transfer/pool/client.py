@@ -77,7 +77,7 @@ class StoreClient:
                     connection.send((method, arguments))
                     if connection.poll(self._timeout_seconds):
                         return connection.recv()
-                logger.warning("the pool failed to %s; doing without until it answers", method)
+                logger.warning("the pool did not answer `%s`; doing without until it does", method)
                 _end(helper.process)
             finally:
                 helper.idle.put(connection)

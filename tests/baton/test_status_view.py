@@ -3,6 +3,7 @@ import io
 import pytest
 from rich.console import Console
 
+from baton.commands import rollout
 from baton.commands.status_view import activity_view, cluster_view
 
 OLD, NEW = "3f9a" * 16, "77c0" * 16
@@ -60,3 +61,14 @@ def test_a_request_takes_one_line_with_its_miss_reason(width):
     last = lines_of(activity_view, {**CLUSTER, **activity, "requests": [request]}, width)[-1]
     assert "100,000" in last and "evicted" in last and "250 ms" in last
     assert ("p > d: because" in last) == (width >= 80)
+
+
+def test_a_version_of_the_weights_keeps_its_name_on_one_line():
+    times = {"p50": 0.349, "p95": 1.786}
+    counts = dict.fromkeys(("prefill_workers", "decode_workers", "failed", "refused"), 12)
+    version = {"weights": "7beb0fa27af9bdb8", "percent": 100, "requests": 1000, **counts}
+    versions = [version | {"first_token": times, "inter_token": times}]
+    console = Console(width=80)
+    with console.capture() as shown:
+        console.print(rollout._table({"by_workers": 0, "moves_sessions": 0, "versions": versions}))
+    assert "7beb0fa27af9bdb8" in shown.get()
