@@ -141,6 +141,9 @@ class SnapshotConnector(KVConnectorBase_V1, SupportsHMA):
 
     # Beside the scheduler.
 
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
+        """The scheduler has it already. vLLM's default refuses a pipeline."""
+
     def bind_snapshot_manager(self, snapshots: SnapshotManager) -> None:
         self._snapshots = snapshots
 
