@@ -78,7 +78,9 @@ async def run_router(reloader: ConfigReloader) -> None:
         reloader.poll(now)
         checker.tick(now)
         monitor.tick(now, dispatcher.num_queued)
+        await asyncio.sleep(0)  # with hundreds of workers, each part takes milliseconds
         autoscaler.tick(now, monitor.num_arrived, monitor.num_refused, dispatcher.num_queued)
+        await asyncio.sleep(0)
         advance_drains(fleet)
         service.versions.publish()
         # The empty service name stays SERVING: it says only that this process is alive.
