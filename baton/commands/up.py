@@ -175,13 +175,15 @@ def _greeting(config: Config, files: ModelFiles, url: str) -> str:
     }
     # A prompt this short would otherwise stay on its decode worker.
     route = "-H 'x-baton-route: disaggregated' " if config.prefill.count else ""
+    key = '-H "x-api-key: $BATON_API_KEY" ' if config.security.all_tenants else ""
     note = f"\n{config.model} is untrained: it answers with random text." if files.is_seeded else ""
     return (
         f"\nServing {config.model_name} at {url}/v1 (gRPC on port {config.router_port})\n"
         f"Dashboard: {url}/dashboard\n\n"
         f"  curl {url}/v1/chat/completions -H 'content-type: application/json' "
-        f"{route}"
-        f"-d {shlex.quote(json.dumps(body))}\n{note}\nPress Ctrl-C to stop."
+        f"{key}{route}"
+        f"-d {shlex.quote(json.dumps(body))}\n{note}\n"
+        f"Press Ctrl-C to stop. `kill -HUP {os.getpid()}` reloads keys and admission settings."
     )
 
 

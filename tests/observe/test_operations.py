@@ -52,6 +52,7 @@ def site(tmp_path_factory):
     file, log, url = folder / "config.json", folder / "up.log", f"http://{HOST}:{port}"
     file.write_text(settings(folder, "red"))
     flags = f"--config={file}", f"--port={port}", f"--log-dir={folder}"
+    flags += "--", "--response-role=agent"
     command = [sys.executable, "-c", IN_TERMINAL, os.ttyname(terminal), "up", *flags]
     # Without keep-alive, so that requests spread over the gateway's processes.
     headers = {"x-api-key": "red-key", "connection": "close"}
@@ -136,6 +137,15 @@ def test_a_trace_of_a_replay_has_its_ideal_reuse_and_every_command_reads_it(site
     for command in (["bench", *own, "--sessions=1"], ["simulate"], ["plan"]):
         run = baton(*command, f"--trace={folder}")
         assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_the_greetings_curl_line_works_with_keys_and_the_frontend_has_its_flags(site):
+    greeting = site.log.read_text()
+    assert f"kill -HUP {site.up.pid}`" in greeting
+    (line,) = (each for each in greeting.splitlines() if "curl" in each)
+    script = f"BATON_API_KEY=red-key; {line} -sS --noproxy '*'"
+    answer = json.loads(subprocess.check_output(script, shell=True))
+    assert answer["choices"][0]["message"]["role"] == "agent", "the frontend's flag after `--`"
 
 
 def test_one_log_line_says_where_the_time_went_and_why(site):
