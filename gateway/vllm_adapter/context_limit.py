@@ -39,7 +39,8 @@ class ContextLimit(BaseRenderer):
 
     async def _check_text_size(self, value: Any) -> None:
         def count(text: str) -> int:
-            return len(self.tokenizer.encode(text, add_special_tokens=False))
+            # With any option, K3's tokenizer takes a slow path and logs a warning.
+            return len(self.tokenizer.encode(text))
 
         async def count_in_turn(text: str) -> int:
             return await asyncio.get_running_loop().run_in_executor(self._executor, count, text)

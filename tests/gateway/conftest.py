@@ -5,6 +5,7 @@ import anthropic
 import openai
 import pytest
 
+from tests.support.agents import make_agent
 from tests.support.cluster import HOST, free_port
 from tests.support.groups import for_group
 from tests.support.scripted_router import ScriptedRouter, gateway_over, says
@@ -81,3 +82,13 @@ def openai_sdk(http):
 def anthropic_sdk(http):
     with anthropic.Anthropic(base_url=str(http.base_url), **SDK_OPTIONS) as client:
         yield client
+
+
+@pytest.fixture(params=["chat", "responses", "messages"])
+def api(request):
+    return request.param
+
+
+@pytest.fixture(params=["streamed", "whole"])
+def agent(request, api, openai_sdk, anthropic_sdk):
+    return make_agent(api, openai_sdk, anthropic_sdk, "k3", request.param == "streamed")

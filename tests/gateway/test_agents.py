@@ -6,22 +6,12 @@ import re
 
 import pytest
 
-from tests.support.agents import SCHEMA, answer_with, bodies, call_of, events_of, make_agent
+from tests.support.agents import SCHEMA, answer_with, bodies, call_of, events_of
 from tests.support.scripted_router import says, text_of, tokens_of
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 TOOL = {"type": "function", "function": {"name": "read", "parameters": SCHEMA}}
 MARKERS = "<|close|>argument<|sep|><|end_of_msg|><|open|>message<|sep|>"
-
-
-@pytest.fixture(params=["chat", "responses", "messages"])
-def api(request):
-    return request.param
-
-
-@pytest.fixture(params=["streamed", "whole"])
-def agent(request, api, openai_sdk, anthropic_sdk):
-    return make_agent(api, openai_sdk, anthropic_sdk, "k3", request.param == "streamed")
 
 
 def post(http, path, **fields):

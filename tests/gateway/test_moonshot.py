@@ -162,8 +162,10 @@ def test_a_request_is_answered_with_the_checkpoints_defaults_and_logs_no_warning
     before = len(real.http.child.log.read_text())
     for stream in (False, True):
         assert "the é" in real.http.post(path, json=bodies(stream=stream)[path]).text
-    assert not re.search("(?i)warn|calling super", real.http.child.log.read_text()[before:])
     frames = list(real.router.requests[-1].engine_request)
+    too_long = real.http.post(path, json=bodies(" the" * 300_000)[path])
+    assert too_long.status_code == 400 and "131072" in too_long.text
+    assert not re.search("(?i)warn|calling super", real.http.child.log.read_text()[before:])
     params = MsgpackDecoder(EngineCoreRequest).decode(frames).sampling_params
     assert {"temperature": params.temperature, "top_p": params.top_p} == moonshot.SAMPLING_DEFAULTS
 

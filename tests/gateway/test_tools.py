@@ -13,7 +13,6 @@ from tests.support.agents import (
     call_of,
     events_of,
     json_format,
-    make_agent,
 )
 from tests.support.scripted_router import says, text_of, tokens_of
 
@@ -36,16 +35,6 @@ def post(http, path, **fields):
 def sent(router):
     """The engine's request, in which a grammar's text can be searched."""
     return b"".join(router.requests[-1].engine_request).decode(errors="replace").replace("\\", "")
-
-
-@pytest.fixture(params=["chat", "responses", "messages"])
-def api(request):
-    return request.param
-
-
-@pytest.fixture(params=["streamed", "whole"])
-def agent(request, api, openai_sdk, anthropic_sdk):
-    return make_agent(api, openai_sdk, anthropic_sdk, "k3", request.param == "streamed")
 
 
 @pytest.mark.parametrize("step", [1, 500])
