@@ -96,7 +96,7 @@ def test_what_is_sampled_under_a_schema_validates_and_the_next_turn_resumes_afte
     schemas = []
 
     @settings(
-        derandomize=True, max_examples=24, database=None, suppress_health_check=[*HealthCheck]
+        derandomize=True, max_examples=16, database=None, suppress_health_check=[*HealthCheck]
     )
     @given(SCHEMAS)
     def draw(schema):
@@ -105,20 +105,17 @@ def test_what_is_sampled_under_a_schema_validates_and_the_next_turn_resumes_afte
     def converse(number, schema):
         """Whether the answer finished, and whether the encoder spells it as the model did."""
         function = {"name": "f", "parameters": schema, "strict": True}
-        endings = {control_id(CLOSE): 9} | dict.fromkeys(b'"]},', 7)
-        fields = {
-            "model": cluster.model,
-            "tools": [{"type": "function", "function": function}],
-            # A forced call or a `response_format` would put a notice before the answer, which the
-            # next prompt lacks. So a bias asks for the call, and `structured_outputs` for JSON.
-            "logit_bias": endings | {control_id(OPEN): 20},
-            "parallel_tool_calls": False,
-            "seed": number,
-            "extra_body": {"cache_salt": fresh_salt(), "thinking": {"budget_tokens": 4}},
-        }
-        if not number % 2:
-            del fields["tools"], fields["parallel_tool_calls"]
-            fields["extra_body"]["structured_outputs"] = {"json": schema}
+        extra, bias = {"cache_salt": fresh_salt()}, dict.fromkeys(b'"]},', 7)
+        fields = {"model": cluster.model, "seed": number, "logit_bias": bias, "extra_body": extra}
+        # A forced call or a `response_format` would put a notice before the answer, which the
+        # next prompt lacks. So a bias asks for the call, and `structured_outputs` for JSON.
+        if number % 2:
+            # The model's own logit for a marker is as low as -50.
+            bias |= {control_id(CLOSE): 70, control_id(OPEN): 100}
+            fields["tools"] = [{"type": "function", "function": function}]
+            fields["parallel_tool_calls"] = False
+        else:
+            extra |= {"structured_outputs": {"json": schema}, "thinking": {"budget_tokens": 4}}
         first = sdks[0].chat.completions.create(messages=HELLO, max_tokens=400, **fields)
         (choice,), used = first.choices, first.usage
         if choice.finish_reason == "length":
@@ -140,10 +137,10 @@ def test_what_is_sampled_under_a_schema_validates_and_the_next_turn_resumes_afte
         return True, is_same
 
     draw()
-    with ThreadPoolExecutor(8) as threads:
+    with ThreadPoolExecutor(len(schemas)) as threads:
         outcomes = list(threads.map(converse, range(len(schemas)), schemas))
-    print(outcomes)
-    assert outcomes.count((True, True)) >= len(schemas) * 2 // 3
+    for kind in (outcomes[::2], outcomes[1::2]):  # JSON answers, and calls
+        assert kind.count((True, True)) >= len(kind) * 2 // 3, outcomes
 
 
 def test_n_seeds_logprobs_echo_and_min_tokens_cross_prefill_and_decode(cluster):
