@@ -117,6 +117,7 @@ class Fleet(Cluster):
             elif layout != "one":
                 place = ["--nnodes=2", f"--node-rank={rank}"]
                 place += [f"--master-addr={HOST}", f"--master-port={rendezvous}"]
+                place += [] if has_gpu() else ["--device-ids=0"]  # vLLM counts a node's devices
             name, port = f"{role}-{layout}-{rank}-{rendezvous}", next(self._ports)
             own = f"--model={self.model}", f"--name={name}", f"--port={port}", "--metrics-port=0"
             of_vllm = *FLAGS, *LAYOUTS[layout], *place, *flags
