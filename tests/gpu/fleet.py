@@ -67,7 +67,7 @@ _ENVIRONMENT = {
     "VLLM_USE_DIRECT_DCP_Q_GATHER": "0",
     "VLLM_USE_DIRECT_DCP_KV_GATHER": "0",
 }
-_DRAIN_SECONDS = 20
+_DRAIN_SECONDS = 30
 _PORT_BLOCKS = range(10_000, 12_000, 40)  # below Mooncake's ports, and those of `baton up`
 _ERROR = re.compile(r"\w(Error|Exception)(:|$)|baton: |Fatal Python")
 
@@ -139,7 +139,7 @@ class Fleet(Cluster):
             time.sleep(0.2)
             for child in (self._store, self._gateway, self._router, *(each for each, _ in nodes)):
                 assert not child.has_exited, child.explain_exit()
-            with suppress(httpx.TransportError):
+            with suppress(httpx.TransportError, KeyError):  # it may not have met the router yet
                 return self.http.get("/ready").is_success and len(self.workers()) == len(workers)
 
         wait_for(is_ready, START_SECONDS, "the workers")

@@ -1,8 +1,10 @@
 """Snapshots between layouts of ranks, on vLLM's own K3 kernels. See checks.py for the settings."""
 
+import os
+import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from baton.chaos.streams import RecordedStream
@@ -51,18 +53,17 @@ def test_killed_rank(tmp_path):
     """DCP2 into DCP2. The stream goes on at the prefill worker."""
     prompt, stream, fields = prompt_of(300), RecordedStream(), {"max_tokens": 32, **FORCED}
     with ThreadPoolExecutor() as threads, Fleet(tmp_path, "killed") as fleet:
-        fleet.serve(fleet.start_pair("dcp2", "dcp2"))
+        prefill, decode = (fleet.start_worker(role, "dcp2") for role in ("prefill", "decode"))
+        fleet.serve(prefill + decode)
         expected = threads.submit(complete, fleet, prompt, "local", **fields)
         failed = verify(fleet, "dcp2 into dcp2")
         expected = expected.result()
 
-        (worker,) = fleet.workers("decode")
-        children = psutil.Process(worker["pid"]).children()
-        (rank,) = (each for each in children if "Worker" in each.name() + " ".join(each.cmdline()))
+        rank = re.search(r"Worker_TP0\w* pid=(\d+)", decode[0][0].log.read_text())[1]
         body = {"model": fleet.model, "prompt": prompt, "temperature": 0, "logprobs": 0, **fields}
         reading = threads.submit(stream.read, fleet.http, body, "disaggregated")
         wait_for(lambda: len(stream.tokens) > 1 or reading.done(), 60)
-        rank.kill()
+        os.kill(int(rank), signal.SIGKILL)
         num_before = len(stream.tokens)
         reading.result()
         fleet.say(f"killed a rank after {num_before} tokens; the stream had {len(stream.tokens)}")
