@@ -34,12 +34,13 @@ def verify_chaos(
     if as_json:
         print(json.dumps({"ok": not result.problems, **asdict(result)}))
         return not result.problems
-    table = Table("fault", "longest pause (s)", "whole again after (s)", box=None)
+    table = Table("fault", "longest pause (s)", "whole again after (s)", "beside", box=None)
     for fault in result.faults:
         table.add_row(*map(str, fault.values()))
     Console().print(table)
     for name, (before, after) in result.memory_mib.items():
         print(f"{name} held {before} MiB in the third quarter, and {after} MiB in the last")
+    print(f"{result.num_reloads} reloads from a host tier, {result.num_pool_reads} from the pool")
     print(
         f"{result.num_requests} requests, {result.num_tokens} tokens and {len(result.faults)} "
         f"faults in {result.seconds} s: {result.num_wrong} wrong, {result.num_failed} failed, "

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, cycle
 from typing import Any
 
 import httpx
@@ -18,6 +18,8 @@ from cluster_api.errors import UserError
 
 NUM_TURNS = 4
 NUM_CLIENTS = 12
+# So many idle sessions outgrow the caches, and come back from the host tier or the pool.
+_SESSIONS_PER_CLIENT = 3
 _HUNG_SECONDS = 90
 _ABANDONED_SHARE = 0.03
 _ROUTES = ("auto", "auto", "disaggregated", "local")
@@ -103,12 +105,18 @@ class ChaosLoad:
         return turns
 
     def _replay(self) -> None:
+        sessions = cycle([self._take_turns() for _ in range(_SESSIONS_PER_CLIENT)])
         while not self._stopping.is_set():
-            number = next(self._numbers)
+            next(next(sessions))
+
+    def _take_turns(self) -> Iterator[None]:
+        """One session after another, a turn at a time."""
+        for number in self._numbers:
             generator, salt = random.Random(f"{self._seed}/{number}"), secrets.token_hex(8)
             for turn in self._sessions[number % len(self._sessions)]:
                 stream = RecordedStream(is_abandoned=generator.random() < _ABANDONED_SHARE)
                 self._ask(turn, stream, salt, generator.choice(_ROUTES))
+                yield
 
     def _ask(self, turn: ChaosTurn, stream: RecordedStream, salt: str, route: str) -> None:
         started_at, difference = time.monotonic(), ""

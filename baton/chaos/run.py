@@ -11,9 +11,10 @@ import psutil
 
 from baton.chaos import memory
 from baton.chaos.cluster import OwnCluster
-from baton.chaos.faults import inflict, plan_faults
+from baton.chaos.faults import describe, inflict, pair_up, plan_faults
 from baton.chaos.load import NUM_CLIENTS, NUM_TURNS, ChaosLoad
 from baton.chaos.streams import HUNG
+from baton.chaos.tiers import TierCounts
 from cluster_api.errors import UserError
 from k3_cpu.plugin import has_gpu
 
@@ -38,6 +39,9 @@ class ChaosResult:
     num_hung: int = 0
     leased_bytes: int = 0
     leaked_bytes: int = 0
+    num_reloads: int = 0
+    """From a host tier."""
+    num_pool_reads: int = 0
     faults: list[dict[str, str | float]] = field(default_factory=list)
     memory_mib: dict[str, tuple[int, int]] = field(default_factory=dict)
     """Resident, in the third and the last quarter, of each process that lived through the run."""
@@ -64,11 +68,12 @@ def run_chaos(
         say("Recording the undisturbed answers")
         load.record(max(_MIN_SESSIONS, num_requests // (NUM_TURNS * _NUM_REPLAYS)))
         first_pids = {name: cluster.pid(name) for name in ("gateway", *cluster.names)}
-        faults, spans = plan_faults(num_faults, cluster.names, seed), []
+        faults = plan_faults(num_faults, cluster.names, seed)
+        rounds, spans, tiers = pair_up(faults), [], TierCounts(cluster)
         samples = {name: [cluster.memory_bytes(name)] for name in first_pids}
 
         def await_share(share: float) -> None:
-            """And for every client to move on, so that no request meets two faults."""
+            """And for every client to move on, so that no request meets two rounds of faults."""
             wanted = max(share * num_requests, len(load.outcomes) + 2 * NUM_CLIENTS)
             while (num_seen := len(load.outcomes)) < wanted:
                 cluster.wait_until(lambda: len(load.outcomes) > num_seen, "any answer")
@@ -77,24 +82,29 @@ def run_chaos(
                         taken.append(cluster.memory_bytes(name))
 
         with load.running():
-            for index, fault in enumerate([*faults, None]):
-                await_share((index + 1) / (num_faults + 1))
-                if fault:
-                    say(f"{index + 1}/{num_faults} after {len(load.outcomes)} requests: {fault}")
-                    began = time.monotonic()
-                    inflict(cluster, fault)
-                    spans.append((began, time.monotonic()))
-        for fault, (began, ended) in zip(faults, spans, strict=True):
+            for number, together in enumerate(rounds, 1):
+                await_share(number / (len(rounds) + 1))
+                tiers.read()
+                progress = f"{number}/{len(rounds)} after {len(load.outcomes)} requests"
+                say(f"{progress}: {describe(together)}")
+                began = time.monotonic()
+                inflict(cluster, together)
+                spans.append((began, time.monotonic()))
+            await_share(1)
+        for together, (began, ended) in zip(rounds, spans, strict=True):
             hit = [one for one in load.outcomes if one.started_at < ended and one.ended_at > began]
             pause = max((one.pause_seconds for one in hit), default=0.0)
             seconds = {"pause_seconds": round(pause, 2), "whole_seconds": round(ended - began, 1)}
-            result.faults.append({"fault": str(fault), **seconds})
+            for fault in together:
+                others = describe([other for other in together if other != fault])
+                result.faults.append({"fault": str(fault), **seconds, "beside": others})
         _judge_answers(result, load)
+        _judge_tiers(result, tiers)
         _judge_blocks(result, cluster)
         survivors = [name for name, pid in first_pids.items() if cluster.pid(name) == pid]
         for name in survivors:
             _judge_memory(result, name, samples[name])
-        targets = {fault.target for fault in faults if fault.kind in ("kill", "restart")}
+        targets = {fault.target for fault in faults if fault.is_fatal}
         for name in first_pids.keys() - {*survivors, *targets}:
             result.problems.append(f"{name} exited by itself")
     result.seconds = round(time.monotonic() - started)
@@ -111,18 +121,26 @@ def _judge_answers(result: ChaosResult, load: ChaosLoad) -> None:
     result.problems += [f"{number} x {text}" for text, number in kinds.most_common(10)]
 
 
+def _judge_tiers(result: ChaosResult, tiers: TierCounts) -> None:
+    """No fault here touches a live worker's memory, so a copy that fails its check is a bug."""
+    tiers.read()
+    result.num_reloads, result.num_pool_reads = tiers.total("reloads"), tiers.total("pool_reads")
+    if num_failed := tiers.total("failed_copies"):
+        result.problems.append(f"{num_failed} copies to or from a host tier failed")
+
+
 def _judge_blocks(result: ChaosResult, cluster: OwnCluster) -> None:
-    """With no request left and the cache purged, any block that is not free has leaked."""
+    """With no request left and both tiers purged, any block that is not free has leaked."""
 
     def total(*names: str) -> int:
         return sum(worker[name] for worker in cluster.workers() for name in names)
 
     cluster.client.send("POST", "/v1/cluster/purge")
     with contextlib.suppress(UserError):
-        held = "running", "leased_bytes", "used_bytes", "parked_bytes"
+        held = "running", "leased_bytes", "used_bytes", "parked_bytes", "host_used_bytes"
         cluster.wait_until(lambda: not total(*held), "its blocks", _SETTLE_SECONDS)
     result.leased_bytes = total("leased_bytes")
-    result.leaked_bytes = total("used_bytes", "parked_bytes")
+    result.leaked_bytes = total("used_bytes", "parked_bytes", "host_used_bytes")
     if result.leased_bytes or result.leaked_bytes or total("running"):
         result.problems.append("workers still hold requests or blocks")
     if not cluster.is_whole():

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from baton.chaos.faults import plan_faults
+from baton.chaos.faults import pair_up, plan_faults
 from baton.chaos.memory import has_grown
 from baton.chaos.streams import RecordedStream, find_difference
 from tests.support.cluster import baton
@@ -57,6 +57,15 @@ def test_seed_decides_the_faults():
     assert struck >= {(kind, part) for kind in ("kill", "freeze") for part in parts}
 
 
+@pytest.mark.parametrize("count", [0, 1, 4, 20])
+def test_each_fault_strikes_once_and_never_two_workers_or_two_services_together(count):
+    faults = plan_faults(count, WORKERS, 1)
+    rounds = pair_up(faults)
+    assert sorted(str(fault) for each in rounds for fault in each) == sorted(map(str, faults))
+    kinds = [[fault.target in WORKERS for fault in each] for each in rounds]
+    assert all(each in ([True], [True, False]) for each in kinds)
+
+
 @pytest.mark.engine
 def test_chaos_refuses_a_cluster_that_it_did_not_start():
     refused = baton("verify", "--chaos", "--url=http://127.0.0.1:1")
@@ -64,9 +73,11 @@ def test_chaos_refuses_a_cluster_that_it_did_not_start():
 
 
 @pytest.mark.engine
-def test_short_chaos_run_passes():
+def test_a_short_chaos_run_passes_with_reloads_and_two_faults_at_once():
     ended = baton("verify", "--chaos", "--requests=120", "--faults=4", "--seed=1", "--json")
     assert ended.stdout, ended.stderr
     result = json.loads(ended.stdout)
     assert result["problems"] == [] and ended.returncode == 0
     assert result["num_requests"] >= 120 and len(result["faults"]) == 4
+    assert all(fault["beside"] for fault in result["faults"])
+    assert result["num_reloads"] > 0
