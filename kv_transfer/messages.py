@@ -135,6 +135,8 @@ class RankJobs:
     """For the model to make within this step."""
     host: list[HostJob] = field(default_factory=list)
     """Reloads start before this step, and saves once it has run."""
+    on_host: dict[str, list[BlockCopy]] = field(default_factory=dict)
+    """By lease, the blocks of those `seals` that are in the host tier."""
 
 
 @dataclass

@@ -20,6 +20,16 @@ class HostCacheConfig(Section):
     """The ranks that share that third. `baton up` counts them. By default, one for each GPU."""
     ahead_share: float = Field(default=0.35, gt=0, le=1)
     """With a full tier, this share of the cache is still kept empty or copied, ready to give up."""
+    direct_reads: bool | None = None
+    """Whether peers read from the tier itself, or else the holder reloads a snapshot for them.
+
+    By default over `tcp` only: `rdma` then registers the whole tier at the start, which takes
+    locked memory and time. `nvlink_intra` cannot reach host memory.
+    """
+
+    def is_direct(self, protocol: str) -> bool:
+        is_wanted = protocol == "tcp" if self.direct_reads is None else self.direct_reads
+        return is_wanted and protocol != "nvlink_intra"
 
     def for_role(self, role: str) -> "HostCacheConfig":
         own = self.prefill_bytes if role == "prefill" else self.decode_bytes

@@ -19,3 +19,4 @@ for _kind in ("save", "reload"):
     for _outcome in ("done", "failed"):
         COPIES.labels(_kind, _outcome)
 COPIES.labels("pool_write", "failed")
+COPIES.labels("offer", "done")

@@ -2,9 +2,16 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from kv_transfer.scheduler.cache import SnapshotCache
+from kv_transfer.messages import BlockCopy
+from kv_transfer.scheduler.cache import Snapshot, SnapshotCache
+
+
+class LentSlots(NamedTuple):
+    copies: list[BlockCopy]
+    give_back: Callable[[], None]
 
 
 class HostSlots:
@@ -42,6 +49,14 @@ class HostSlots:
         self.slots_of[block] = [heapq.heappop(self._empty) for _ in range(num_slots)]
         self._pins[block] = 1
         return block
+
+    def locate(self, snapshot: Snapshot) -> list[BlockCopy]:
+        """Every block's slots. None of them has a block in the engine's cache."""
+        return [
+            BlockCopy(group, page, 0, block, self.slots_of[block])
+            for group, ids in enumerate(snapshot.blocks)
+            for page, block in enumerate(ids)
+        ]
 
     def pin(self, block_ids: Iterable[int]) -> None:
         self._pins.update(block_ids)

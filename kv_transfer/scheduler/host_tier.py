@@ -9,7 +9,7 @@ from cluster_api.config import Config
 from kv_transfer.messages import BlockCopy, BlockIds, HostJob, HostReport, RankResults
 from kv_transfer.scheduler import host_metrics as metrics
 from kv_transfer.scheduler.cache import Snapshot, SnapshotCache
-from kv_transfer.scheduler.host_slots import HostSlots
+from kv_transfer.scheduler.host_slots import HostSlots, LentSlots
 from kv_transfer.scheduler.interfaces import BlockTables, CacheSpec
 from kv_transfer.scheduler.retention import Reason
 
@@ -55,6 +55,8 @@ class HostTier:
         self._at_risk: set[Snapshot] = set()
         self._tried: WeakSet[Snapshot] = WeakSet()
         """Each gets one urgent save, or a small tier would swap them for each other forever."""
+        self._is_direct = config.host_cache.is_direct(config.transfer.protocol)
+        self._lent: WeakSet[Snapshot] = WeakSet()
         self._looked_at = (0, 0, 0)
         self._slot_share_bytes = spec.host.slot_bytes // spec.host.num_sharers
         self.capacity_bytes = self.slots.num_slots * self._slot_share_bytes
@@ -109,6 +111,26 @@ class HostTier:
         pinned = list(chain.from_iterable(blocks))
         self._reloads[snapshot.key] = self._start(False, snapshot, blocks, shared, pinned)
         return True
+
+    def lend(self, snapshot: Snapshot, may_repeat: bool) -> LentSlots | None:
+        """Pin one of `cache` for a peer to read in place. None if it should be reloaded instead.
+
+        Only the peer would notice a damaged copy. So one that is asked for again is reloaded if
+        possible, which checks it here, and brings what many want into the cache.
+        """
+        widths = self._spec.host.slots_per_block
+        # An offer has one list of blocks for all ranks.
+        is_listable = all(len(ids) <= 1 or widths[g] == 1 for g, ids in enumerate(snapshot.blocks))
+        if not (self._is_direct and is_listable and self.is_readable(snapshot)):
+            return None
+        if snapshot.key in self._reloads or (snapshot in self._lent and not may_repeat):
+            return None
+        self._lent.add(snapshot)
+        self.cache.use(snapshot)
+        self.slots.pin(snapshot.block_ids())
+        metrics.COPIES.labels("offer", "done").inc()
+        copies = self.slots.locate(snapshot)
+        return LentSlots(copies, lambda: self.slots.unpin(snapshot.block_ids()))
 
     def clear(self) -> None:
         """A reload that is running then parks nothing."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 class _Lease:
     expires_at: float = 0.0
     blocks: set[int] = field(default_factory=set)
+    at_end: list[Callable[[], None]] = field(default_factory=list)
 
 
 class Leases:
@@ -37,6 +38,11 @@ class Leases:
         lease.blocks |= added
         lease.expires_at = now + self._lease_seconds
 
+    def hold_elsewhere(self, lease_id: str, unpin: Callable[[], None], now: float) -> None:
+        """For what the caller has pinned outside the engine's cache."""
+        self.hold(lease_id, (), now)
+        self._leases[lease_id].at_end.append(unpin)
+
     def renew(self, lease_id: str, now: float) -> None:
         """Harmless if the lease has ended or never began."""
         if lease := self._leases.get(lease_id):
@@ -46,6 +52,8 @@ class Leases:
         """Harmless if the lease has ended or never began."""
         if lease := self._leases.pop(lease_id, None):
             self._unpin(lease.blocks)
+            for unpin in lease.at_end:
+                unpin()
 
     def expire(self, now: float) -> list[str]:
         ended = [name for name, lease in self._leases.items() if lease.expires_at <= now]

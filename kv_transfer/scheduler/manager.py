@@ -102,7 +102,7 @@ class SnapshotManager:
         self.offers = OfferTracker(leases, tables.block_sizes, spec.num_ranks, name)
         self.host = HostTier(config, spec, cache, tables)
         self._exports: dict[str, tuple[bytes, float]] = {}
-        """By lease: the key that is reloaded for it, and when it stops waiting for room."""
+        """By lease: its key in the host tier, and when it stops waiting for room to reload."""
         names = names_for(spec.layout, name)
         self.pool = PoolJobScheduler(
             config.pool,
@@ -255,7 +255,7 @@ class SnapshotManager:
         pool_jobs = self.pool.take_jobs(time.monotonic(), self._can_pin)
         self._tend_exports()
         jobs = RankJobs(self.offers.take_seals(), *self.pulls.take_jobs(), pool_jobs)
-        jobs.host = self.host.take_jobs()
+        jobs.host, jobs.on_host = self.host.take_jobs(), self.offers.take_host_blocks()
         jobs.state_writes, self._state_writes = self._state_writes, []
         return jobs
 
@@ -275,7 +275,7 @@ class SnapshotManager:
     # For the host and the roles.
 
     def offer_parked(self, lease_id: str, key: bytes) -> bool:
-        """False if there is no snapshot of that key. One in the host tier is reloaded first."""
+        """False if there is no snapshot of that key. One in the host tier may have to wait."""
         snapshot = self.cache.get(key)
         if snapshot is None and self.host.cache.get(key):
             self._exports[lease_id] = key, time.monotonic() + _EXPORT_SECONDS
@@ -435,12 +435,14 @@ class SnapshotManager:
 
     def _tend_exports(self) -> None:
         for lease_id, (key, deadline) in list(self._exports.items()):
-            saved = self.host.cache.get(key)
+            saved, now = self.host.cache.get(key), time.monotonic()
             if self.cache.get(key):
                 self.offer_parked(lease_id, key)
             elif saved is None:
                 self.refuse_offer(lease_id, "the snapshot was evicted")
-            elif self.host.reload(saved, self.num_spare_blocks) or time.monotonic() < deadline:
+            elif lent := self.host.lend(saved, may_repeat=now >= deadline):
+                self.offers.offer_from_host(lease_id, key, saved.num_tokens, lent, now)
+            elif self.host.reload(saved, self.num_spare_blocks) or now < deadline:
                 continue
             else:
                 self.refuse_offer(lease_id, "no room to reload the snapshot")

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from cluster_api.proto.snapshot_pb2 import BlockGroup, Offer, Shard
-from kv_transfer.messages import BlockIds, RankResults
+from kv_transfer.messages import BlockCopy, BlockIds, RankResults
+from kv_transfer.scheduler.host_slots import LentSlots
 from kv_transfer.scheduler.leases import Leases
 
 
@@ -20,6 +21,7 @@ class OfferTracker:
         self._fingerprint = fingerprint
         self._unsent: list[Offer] = []
         self._sealing: dict[tuple[str, int], tuple[Offer, dict[int, Shard]]] = {}
+        self._on_host: dict[str, list[BlockCopy]] = {}
         self._ready: list[Offer] = []
 
     @property
@@ -31,6 +33,21 @@ class OfferTracker:
     ) -> None:
         """`blocks` must hold the rows, and the state with the last of them, after the next step."""
         self.leases.hold(lease_id, (block for group in blocks for block in group), now)
+        self._describe(lease_id, key, num_tokens, rows, blocks)
+
+    def offer_from_host(
+        self, lease_id: str, key: bytes, num_tokens: int, lent: LentSlots, now: float
+    ) -> None:
+        self.leases.hold_elsewhere(lease_id, lent.give_back, now)
+        slots: BlockIds = tuple([] for _ in self._block_sizes)
+        for copy in lent.copies:
+            slots[copy.group].append(copy.slots[0])
+        self._on_host[lease_id] = lent.copies
+        self._describe(lease_id, key, num_tokens, range(num_tokens), slots)
+
+    def _describe(
+        self, lease_id: str, key: bytes, num_tokens: int, rows: range, blocks: BlockIds
+    ) -> None:
         part = Offer(
             lease_id=lease_id,
             key=key,
@@ -65,6 +82,10 @@ class OfferTracker:
     def take_seals(self) -> list[Offer]:
         seals, self._unsent = self._unsent, []
         return seals
+
+    def take_host_blocks(self) -> dict[str, list[BlockCopy]]:
+        blocks, self._on_host = self._on_host, {}
+        return blocks
 
     def on_rank_results(self, of_ranks: Sequence[RankResults]) -> None:
         for results in of_ranks:

@@ -50,14 +50,8 @@ class WriteSources:
     def pin(self, key: bytes, can_pin: Callable[[Snapshot], bool]) -> PinnedSource | None:
         """Of one that is not being saved. None if the write has to wait."""
         if saved := self._host.cache.get(key):
-            slots = self._host.slots
-            slots.pin(saved.block_ids())
-            copies = [
-                BlockCopy(group, page, 0, block, slots.slots_of[block])
-                for group, ids in enumerate(saved.blocks)
-                for page, block in enumerate(ids)
-            ]
-            return PinnedSource(saved, copies)
+            self._host.slots.pin(saved.block_ids())
+            return PinnedSource(saved, self._host.slots.locate(saved))
         snapshot = self._cache.get(key)
         if snapshot is None or not can_pin(snapshot):
             return None

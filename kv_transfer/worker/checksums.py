@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cluster_api.keys import CHUNK_TOKENS
 from kv_transfer.layout import Table
 from kv_transfer.slices import Spread, Strand
 from kv_transfer.worker.copies import host_words
@@ -26,28 +25,25 @@ def row_checksums(runs: Runs, strand: Strand, units: range, device: torch.device
     """One for each chunk of `units`. Over all shares they add up to an undivided cache's."""
     chunk, spread = chunk_units(strand.kind), strand.spread
     numbers = spread.positions(runs.first_unit) - units.start
-    return _add_up(runs, numbers, chunk, -(-len(units) // chunk), device, spread)
+    return add_up_runs(runs, numbers, chunk, -(-len(units) // chunk), device, spread)
 
 
 def state_checksums(runs: Runs, key: bytes, device: torch.device) -> Sums:
-    """One for each head. With the key mixed in, one request's state never passes as another's."""
+    """One for each head."""
     numbers = starts_of(runs.num_units)
-    sums = _add_up(runs, numbers, 1, int(runs.num_units.sum()), device, Spread())
+    sums = add_up_runs(runs, numbers, 1, int(runs.num_units.sum()), device, Spread())
+    return with_key(sums, key)
+
+
+def with_key(sums: Sums, key: bytes) -> Sums:
+    """With the key mixed in, one request's state never passes as another's."""
     return sums + np.uint64(int.from_bytes(key[:8], "little"))
 
 
-def block_checksums(runs: Runs, owners: Table, num_blocks: int, device: torch.device) -> Sums:
-    """One for each block. `owners` numbers each run's block."""
-    num_chunks = -(-int(runs.num_units.max(initial=1)) // CHUNK_TOKENS)
-    numbers = owners * num_chunks * CHUNK_TOKENS
-    sums = _add_up(runs, numbers, CHUNK_TOKENS, num_blocks * num_chunks, device, Spread())
-    totals: Sums = sums.reshape(num_blocks, num_chunks).sum(axis=1, dtype=np.uint64)
-    return totals
-
-
-def _add_up(
+def add_up_runs(
     runs: Runs, numbers: Table, group: int, num_totals: int, device: torch.device, spread: Spread
 ) -> Sums:
+    """`numbers` has one for each run's first unit. Every `group` numbers share a total."""
     places = (runs.region + 1 << 32) + spread.positions(runs.first_unit)
     turn = runs.first_unit % spread.interleave, spread.interleave, spread.period - spread.interleave
     table = table_of(runs.address, runs.num_units, runs.unit_bytes // WORD, places, numbers, *turn)

@@ -49,6 +49,8 @@ class SnapshotConnectorWorker:
         self._server = MooncakeTransport(config.transfer, config.reachable_host)
         for address, num_bytes in memory.allocations().items():
             self._server.register(address, num_bytes)
+        if host.spec.num_slots and config.host_cache.is_direct(config.transfer.protocol):
+            self._server.register(host.address, host.spec.num_slots * host.spec.slot_bytes)
         self._window_bytes = max(config.transfer.read_bytes, min_window_bytes(memory.layout))
         self._lanes = StagedReadPool(
             config.transfer, config.reachable_host, memory.device, self._window_bytes
@@ -102,12 +104,15 @@ class SnapshotConnectorWorker:
     def seal(self, jobs: RankJobs) -> None:
         """After the forward pass, whose rows and state the offers may name."""
         for offer in jobs.seals:
-            shard = self._memory.seal(
-                self._server.endpoint,
-                [group.block_ids for group in offer.groups],
-                range(offer.first_row, offer.end_row),
-                offer.key if offer.end_row == offer.num_tokens else None,
-            )
+            if copies := jobs.on_host.get(offer.lease_id):
+                shard = self.host_copier.host.seal(self._server.endpoint, offer, copies)
+            else:
+                shard = self._memory.seal(
+                    self._server.endpoint,
+                    [group.block_ids for group in offer.groups],
+                    range(offer.first_row, offer.end_row),
+                    offer.key if offer.end_row == offer.num_tokens else None,
+                )
             self._results.shards.append((offer.lease_id, offer.first_row, self._memory.rank, shard))
         self.host_copier.submit(job for job in jobs.host if job.is_save)
         if self._pool:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from kv_transfer.layout import Table
 from kv_transfer.messages import BlockCopy, HostJob, HostReport
-from kv_transfer.worker.checksums import block_checksums
 from kv_transfer.worker.host_memory import HostMemory
 from kv_transfer.worker.memory import CacheMemory
 from kv_transfer.worker.runs import Runs
@@ -67,11 +66,10 @@ class HostCopier:
 
     def is_sound(self, copies: Sequence[BlockCopy], num_tokens: int) -> bool:
         """Whether these pinned blocks of the tier match their checksums. From any thread."""
-        slots = np.array([c.slots[self._cache.rank % len(c.slots)] for c in copies], np.int64)
+        slots, summer = self.host.slots_of(copies), self.host.summer
         runs, owners, on_host = self._locate(copies, slots, num_tokens)
-        sums = block_checksums(runs._replace(address=on_host), owners, len(copies), _HOST)
-        names = np.array([copy.host_block for copy in copies], np.uint64)
-        return np.array_equal(sums + names, self.host.checksums[slots])
+        sums = summer.compute(runs._replace(address=on_host), owners, copies, num_tokens, _HOST)
+        return np.array_equal(sums, self.host.checksums[slots])
 
     def _work(self, jobs: _Queue) -> None:
         stream = None
@@ -102,22 +100,20 @@ class HostCopier:
         ]
         if not copies:
             return HostReport(job.id, [], 0, 0.0)
-        slots = np.array([copy.slots[rank % len(copy.slots)] for copy in copies], np.int64)
+        slots = self.host.slots_of(copies)
         self.host.wait_for(int(slots.max()))
         started = time.perf_counter()
         runs, owners, on_host = self._locate(copies, slots, job.num_tokens)
-        sizes, device = runs.sizes, self._cache.device
-        # With the block's id mixed in, what a slot held before never passes.
-        names = np.array([copy.host_block for copy in copies], np.uint64)
-        bad: list[int] = []
+        sizes, bad = runs.sizes, []
+        summed = runs, owners, copies, job.num_tokens, self._cache.device
         if job.is_save:
-            self.host.checksums[slots] = block_checksums(runs, owners, len(copies), device) + names
+            self.host.checksums[slots] = self.host.summer.compute(*summed)
             self._copy(runs.address, on_host, sizes, is_save=True)
         else:
             self._copy(on_host, runs.address, sizes, is_save=False)
             self._cache.clear_page_ends(job.blocks, job.num_tokens)
-            sums = block_checksums(runs, owners, len(copies), device) + names
-            if bad := names[sums != self.host.checksums[slots]].tolist():
+            differs = self.host.summer.compute(*summed) != self.host.checksums[slots]
+            if bad := [copies[at].host_block for at in np.flatnonzero(differs.any(axis=1))]:
                 logger.warning("checksum mismatch in %d blocks of the host tier", len(bad))
         return HostReport(job.id, bad, int(sizes.sum()), time.perf_counter() - started)
 

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,9 +18,12 @@ import torch
 
 from cluster_api.config.host_cache import HostCacheConfig
 from cluster_api.machine import memory_limit_bytes
+from cluster_api.proto.snapshot_pb2 import Offer, Shard
 from kv_transfer.kinds import STATE
-from kv_transfer.messages import HostSpec
+from kv_transfer.layout import Table
+from kv_transfer.messages import BlockCopy, HostSpec
 from kv_transfer.slices import Slice
+from kv_transfer.worker.host_checksums import SlotChecksums
 from kv_transfer.worker.links import AllGather
 from kv_transfer.worker.memory import CacheMemory
 from kv_transfer.worker.runs import WORD
@@ -73,7 +77,10 @@ class HostMemory:
         given = config.memory_bytes
         wanted = default_bytes(config, cache) if given is None else int(given)
         num_own = min(all_gather(wanted // slot_bytes))
-        self._map, num_sharers = _map_slots(num_own * (slot_bytes + WORD), cache.slice, all_gather)
+        self.summer = SlotChecksums(cache.addresses)
+        width = self.summer.width
+        own_bytes = num_own * (slot_bytes + width * WORD)
+        self._map, num_sharers = _map_slots(own_bytes, cache.slice, all_gather)
         split = {
             cache.groups[index]
             for index, region in enumerate(cache.layout.regions)
@@ -83,7 +90,8 @@ class HostMemory:
         self.spec = HostSpec(num_own * num_sharers, slot_bytes, num_sharers, widths)
         self._bytes = torch.frombuffer(self._map, dtype=torch.uint8)
         self.address, num_slots = self._bytes.data_ptr(), self.spec.num_slots
-        self.checksums = np.frombuffer(self._map, np.uint64, num_slots, num_slots * slot_bytes)
+        sums = np.frombuffer(self._map, np.uint64, num_slots * width, num_slots * slot_bytes)
+        self.checksums = sums.reshape(num_slots, width)
         """For each slot, as computed from the cache before the copy."""
         self._progress = threading.Condition()
         self._num_ready = 0 if cache.device.type == "cuda" else num_slots
@@ -103,6 +111,21 @@ class HostMemory:
             for _, units, size in [view.shape]
         ]
         return replace(cache, views=views)
+
+    def slots_of(self, copies: Sequence[BlockCopy]) -> Table:
+        """This rank's."""
+        return np.array([c.slots[self._cache.rank % len(c.slots)] for c in copies], np.int64)
+
+    def seal(self, endpoint: str, offer: Offer, copies: Sequence[BlockCopy]) -> Shard:
+        """Describe a whole snapshot in these slots. It reads none of their bytes."""
+        addresses, slots = self.as_cache().addresses, self.slots_of(copies)
+        # The offer names the first rank's slots. A group in which this rank's differ has one block.
+        shifts = np.zeros(len(offer.groups), np.int64)
+        shifts[[c.group for c in copies]] = slots - [c.slots[0] for c in copies]
+        starts = addresses.starts + shifts[addresses.groups] * addresses.strides
+        shard = replace(addresses, starts=starts).to_shard(endpoint)
+        self.summer.fill(shard, self.checksums[slots], copies, offer.num_tokens, offer.key)
+        return shard
 
     def wait_for(self, slot: int) -> None:
         with self._progress:

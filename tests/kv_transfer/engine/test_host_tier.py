@@ -56,27 +56,54 @@ def test_a_damaged_host_copy_is_a_miss(rig, is_state):
     assert_same(again, rig.run(ask(turn)))
 
 
-def pull_from_tier(rig, turn, salt, num_tokens):
-    submit = ask(turn, salt)
-    submit.pull.num_tokens, submit.pull.source = num_tokens, Reuse.PEER
-    assert rig.snapshots.offer_parked(submit.attempt_id, key_of(turn[:num_tokens], salt))
+def offer_from_tier(rig, turn, salt, num_tokens):
+    assert rig.snapshots.offer_parked(fresh_salt(), key_of(turn[:num_tokens], salt))
     (offer,) = rig.step_until(rig.snapshots.take_offers)
-    rig.evict_all()
+    return offer
+
+
+def pull_offer(rig, turn, salt, offer):
+    """As a peer would, which has nothing in either tier."""
+    snapshots, submit = rig.snapshots, ask(turn, salt)
+    submit.attempt_id = offer.lease_id
+    submit.pull.num_tokens, submit.pull.source = offer.num_tokens, Reuse.PEER
+    rig.evict_parked()
+    snapshots.host.is_used = False
     rig.start(submit)
-    rig.snapshots.add_peer_offer(offer)
+    snapshots.add_peer_offer(offer)
     result = rig.finish(submit)
-    rig.snapshots.end_lease(submit.attempt_id)
+    snapshots.end_lease(offer.lease_id)
     rig.settle()
+    snapshots.host.is_used = True
+    assert snapshots.host.slots.num_unpinned == snapshots.host.slots.num_slots
     return result
 
 
-def test_a_peer_pulls_what_only_the_tier_holds(rig):
+def test_a_peer_reads_the_tier_itself_and_a_second_has_the_snapshot_reloaded(rig):
+    salt = fresh_salt()
+    turn = next_turn(rig, salt, 900)
+    cold = rig.run(ask(turn))
+    for is_reloaded in (False, True):
+        rig.evict_parked()
+        rig.fill_with_nan()
+        offer = rig.call(offer_from_tier, turn, salt, 905)
+        assert bool(rig.parked()) == is_reloaded
+        pulled = rig.call(pull_offer, turn, salt, offer)
+        assert (pulled.cached, pulled.source) == (905, "PEER")
+        assert_same(pulled, cold)
+
+
+@pytest.mark.parametrize("is_state", [False, True])
+def test_a_damaged_host_copy_fails_one_peers_pull_and_is_then_dropped(rig, is_state):
     salt = fresh_salt()
     turn = next_turn(rig, salt, 300)
     rig.evict_parked()
-    pulled = rig.call(pull_from_tier, turn, salt, 305)
-    assert (pulled.cached, pulled.source) == (305, "PEER")
+    rig.call(damage, is_state)
+    pulled = rig.call(pull_offer, turn, salt, rig.call(offer_from_tier, turn, salt, 305))
+    assert (pulled.cached, pulled.miss) == (0, "pull_failed")
     assert_same(pulled, rig.run(ask(turn)))
+    rig.evict_parked()
+    assert rig.call(offer_from_tier, turn, salt, 305).error == "the snapshot was evicted"
 
 
 def purge_during_reload(rig, submit):

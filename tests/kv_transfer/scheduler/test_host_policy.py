@@ -21,12 +21,12 @@ SESSION_TOKENS, SESSION_BLOCKS = 9 * 64, 10
 class Worker:
     block_sizes, kinds = (64, 64), (ROWS, STATE)
 
-    def __init__(self, num_blocks, num_slots, num_ranks=1):
+    def __init__(self, num_blocks, num_slots, num_ranks=1, config=None):
         self.num_blocks, self.num_ranks, self.pins = num_blocks, num_ranks, Counter()
         self.cache = SnapshotCache(lambda _: None, num_blocks / 16)
         host = HostSpec(num_slots, 1, num_ranks, (1, num_ranks))
         spec = CacheSpec(Layout(()), {}, num_ranks, 64, 1, False, host=host)
-        self.tier = HostTier(Config(), spec, self.cache, self)
+        self.tier = HostTier(config or Config(), spec, self.cache, self)
 
     @property
     def idle_blocks(self):
@@ -119,3 +119,33 @@ def test_a_damaged_reload_parks_nothing_and_is_not_tried_again():
     worker.finish_copies(is_damaged=True)
     assert not worker.cache.get(key)
     assert not worker.tier.cache.get(key)
+
+
+def test_lent_slots_outlast_a_purge_and_a_snapshot_is_lent_again_only_as_a_last_resort():
+    worker = Worker(2 * SESSION_BLOCKS, 2 * SESSION_BLOCKS, num_ranks=2)
+    tier, key = worker.tier, worker.add_session(0)
+    saved = tier.cache.get(key)
+    first = tier.lend(saved, may_repeat=False)
+    assert tier.lend(saved, may_repeat=False) is None
+    second = tier.lend(saved, may_repeat=True)
+    tier.clear()
+    for lent in (first, second):
+        assert tier.slots.num_empty < tier.slots.num_slots
+        lent.give_back()
+    assert tier.slots.num_empty == tier.slots.num_slots
+
+
+@pytest.mark.parametrize(
+    ("protocol", "setting", "is_lent"),
+    [
+        ("rdma", None, False),
+        ("rdma", True, True),
+        ("tcp", False, False),
+        ("nvlink_intra", True, False),
+    ],
+)
+def test_only_a_tier_that_the_transport_reaches_is_lent(protocol, setting, is_lent):
+    config = Config(transfer={"protocol": protocol}, host_cache={"direct_reads": setting})
+    worker = Worker(SESSION_BLOCKS, SESSION_BLOCKS, config=config)
+    saved = worker.tier.cache.get(worker.add_session(0))
+    assert bool(worker.tier.lend(saved, may_repeat=True)) == is_lent
