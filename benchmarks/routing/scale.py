@@ -8,6 +8,7 @@ and one's for the dashboard's data, once a second. The router and the workers ea
 
 import argparse
 import asyncio
+import gc
 import json
 import multiprocessing
 import os
@@ -41,16 +42,21 @@ NUM_GATEWAYS, WATCH_SECONDS, STALL_SECONDS = 8, 0.001, 0.02
 async def time_stalls(seconds: float) -> dict[str, float]:
     """Between two turns of a timer on this loop: the time, and this thread's CPU time."""
     gaps, end = [], time.perf_counter() + seconds
+    marks: list[float] = []  # each collection's start and stop
+    gc.callbacks.append(lambda *_: marks.append(time.thread_time()))
     while (wall := time.perf_counter()) < end:
         cpu = time.thread_time()
         await asyncio.sleep(WATCH_SECONDS)
         gaps.append((time.perf_counter() - wall, time.thread_time() - cpu))
+    collections = [stop - start for start, stop in zip(marks[::2], marks[1::2], strict=True)]
     return {
         "longest_stall_ms": 1000 * max(gaps)[0],
         "its_cpu_ms": 1000 * max(gaps)[1],
         "most_cpu_in_a_stall_ms": 1000 * max(cpu for _, cpu in gaps),
         "stalls_over_20_ms": sum(wall > STALL_SECONDS for wall, _ in gaps),
         "stalls_over_20_ms_of_cpu": sum(cpu > STALL_SECONDS for _, cpu in gaps),
+        "collections": len(collections),
+        "longest_collection_ms": 1000 * max(collections, default=0.0),
     }
 
 

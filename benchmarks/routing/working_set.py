@@ -1,7 +1,7 @@
 """Throughput as agents' sessions outgrow every tier, with admission by working set and without.
 
-    python -m benchmarks.routing.working_set simulated [--host-bytes N] [--seconds 3000]
-    python -m benchmarks.routing.working_set real [--seconds 20]
+    python -m benchmarks.routing.working_set simulated [--host-bytes N]
+    python -m benchmarks.routing.working_set real
 
 One prefill and one decode worker, with no pool. Each agent plays one session after another, of 10
 to 70 turns. A load of 1 is as many agents as all tiers together have bytes for.
@@ -32,8 +32,15 @@ from cluster_api.config.host_cache import HostCacheConfig
 from tests.support.cluster import Cluster
 
 MIN_TURNS, MAX_TURNS = 10, 70
-LOADS = ((0.25, True), (0.5, True), (1, True), (2, True), (2, False))
-"""Each with whether the gate is on."""
+# Each load with whether the gate is on, and on a real cluster the seconds to settle and to measure.
+SIMULATED_LOADS = (0.25, True), (0.35, True), (0.5, True), (1, True), (2, True), (2, False)
+REAL_LOADS = (
+    (0.15, True, 15, 20),
+    (0.25, True, 10, 20),
+    (0.5, True, 20, 20),
+    (2, True, 30, 60),
+    (2, False, 15, 15),
+)
 UNGATED = {"admission": {"session_wait_seconds": 0}}
 REAL_FLAGS = (
     "--set=pool.enabled=false",
@@ -110,7 +117,7 @@ async def play_agent(endpoint: Endpoint, seed: int, turns: list[tuple[int, Reply
             await asyncio.sleep(MINI.think_seconds)
 
 
-async def run_real(cluster: Cluster, config_file: Path, seconds: float) -> None:
+async def run_real(cluster: Cluster, config_file: Path, stretch: float) -> None:
     """Agents are added to those that play already. Each load settles before it is measured."""
     hardware = measured_hardware(cluster.workers())
     workers = [psutil.Process(worker["pid"]) for worker in cluster.workers()]
@@ -121,16 +128,16 @@ async def run_real(cluster: Cluster, config_file: Path, seconds: float) -> None:
         return sum(sum(worker.cpu_times()[:2]) for worker in workers)
 
     async with Endpoint(cluster.url, cluster.model) as endpoint:
-        for load, is_gated in LOADS:
+        for load, is_gated, settling, seconds in REAL_LOADS:
             if not is_gated:
                 config_file.write_text(json.dumps(UNGATED))
                 cluster.launcher.process.send_signal(signal.SIGHUP)
             for seed in range(len(agents), MINI.count_agents(hardware, load)):
                 agents.append(asyncio.create_task(play_agent(endpoint, seed, turns)))
-            await asyncio.sleep(seconds)
+            await asyncio.sleep(stretch * settling)
             turns.clear()
             began_at, before = time.monotonic(), cpu_seconds()
-            await asyncio.sleep(seconds)
+            await asyncio.sleep(stretch * seconds)
             elapsed, used = time.monotonic() - began_at, cpu_seconds() - before
             computed = [n - (reply.num_cached_tokens or 0) for n, reply in turns if not reply.error]
             more = {
@@ -148,18 +155,18 @@ async def run_real(cluster: Cluster, config_file: Path, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=("simulated", "real"))
-    parser.add_argument("--seconds", type=float, help="at each load")
+    parser.add_argument("--stretch", type=float, default=1, help="multiplies the time at each load")
     parser.add_argument("--host-bytes", default="20GB", help="each simulated rank's host tier")
     given = parser.parse_args()
     if given.kind == "simulated":
         hardware = Hardware().with_host_tiers(HostCacheConfig(memory_bytes=given.host_bytes))
-        for load, is_gated in (LOADS[0], (0.35, True), *LOADS[1:]):
-            simulate(hardware, load, is_gated, given.seconds or 3000)
+        for load, is_gated in SIMULATED_LOADS:
+            simulate(hardware, load, is_gated, 3000 * given.stretch)
         return
     with tempfile.TemporaryDirectory() as name:
         (path := Path(name) / "settings.json").write_text("{}")
         with Cluster(Path(name), f"--config={path}", *REAL_FLAGS) as cluster:
-            asyncio.run(run_real(cluster, path, given.seconds or 20))
+            asyncio.run(run_real(cluster, path, given.stretch))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ _HEADROOM = 0.9
 # With no loss, the limit rises by this share in the first period, and then ever faster. A period
 # is long enough for most sessions in play to have come back.
 _FIRST_RISE = 0.02
+# From halfway to the size that overflowed, it rises this much slower: overflows are costly.
+_PROBE_SLOWNESS = 10
 _MAX_QUIET_PERIODS = 8
 _NUM_PAUSES, _PAUSE_QUANTILE, _PAUSE_FACTOR = 128, 0.9, 2.0
 _MIN_IDLE_SECONDS = 0.5
@@ -54,6 +56,7 @@ class WorkingSet:
         self._pauses = deque[float](maxlen=_NUM_PAUSES)
         self._idle_seconds = config.session_idle_seconds
         self._limit_bytes, self._lost_at, self._busy_at = math.inf, 0.0, 0.0
+        self._overflow_bytes = math.inf
         self._loss_share = self._cycle_seconds = 0.0
 
     def __contains__(self, session: TrackedSession | None) -> bool:
@@ -93,11 +96,14 @@ class WorkingSet:
         LOST.inc()
         self._loss_share += (1 - self._loss_share) / _NUM_TURNS
         if self._loss_share > _MAX_LOSS_SHARE:
-            self._limit_bytes, self._lost_at = _HEADROOM * self._by_tenant.total(), now
+            in_play = self._by_tenant.total()
+            if now - self._lost_at > self._period_seconds or not self.is_limited(now):
+                self._overflow_bytes = in_play  # later losses are of the same overflow
+            self._limit_bytes, self._lost_at = _HEADROOM * in_play, now
 
     def forget_limit(self) -> None:
         """For when the tiers have grown."""
-        self._limit_bytes = math.inf
+        self._limit_bytes = self._overflow_bytes = math.inf
 
     def expire(self, now: float) -> None:
         period = min(self._idle_seconds, self.config.session_idle_seconds)
@@ -114,12 +120,16 @@ class WorkingSet:
         return self.limit_bytes(now) < math.inf
 
     def limit_bytes(self, now: float) -> float:
-        periods = (now - self._lost_at) / max(
-            self._idle_seconds, _PAUSE_FACTOR * self._cycle_seconds
-        )
-        if periods > _MAX_QUIET_PERIODS or not self.config.session_wait_seconds:
+        periods = (now - self._lost_at) / self._period_seconds
+        if periods > _PROBE_SLOWNESS * _MAX_QUIET_PERIODS or not self.config.session_wait_seconds:
             return math.inf
-        return self._limit_bytes * (1 + _FIRST_RISE * (2**periods - 1))
+        # What the tiers hold lies between the size that overflowed and the size that was left.
+        middle = math.sqrt(self._limit_bytes * _HEADROOM * self._overflow_bytes)
+        return min(self._limit_bytes * _rise(periods), middle * _rise(periods / _PROBE_SLOWNESS))
+
+    @property
+    def _period_seconds(self) -> float:
+        return max(self._idle_seconds, _PAUSE_FACTOR * self._cycle_seconds)
 
     def has_room(self, tenant: str, num_bytes: int, num_tokens: int, now: float) -> bool:
         """For one more session. A tenant under its share always has room."""
@@ -141,6 +151,10 @@ class WorkingSet:
             self._num_tokens -= num_tokens
             if not self._by_tenant[tenant]:
                 del self._by_tenant[tenant]
+
+
+def _rise(periods: float) -> float:
+    return 1 + _FIRST_RISE * (math.exp2(periods) - 1)
 
 
 def _share_of(tenant: str, in_play: Mapping[str, int], weights: Mapping[str, float]) -> float:
