@@ -51,6 +51,8 @@ class _Turn(NamedTuple):
 
     entry: PooledSnapshot
     keys: PrefixKeys
+    follows_rewrite: bool
+    """The pool had earlier turns of the session, and none of their answers leads to this one."""
 
 
 @dataclass
@@ -198,7 +200,10 @@ class PoolJobScheduler:
         length, is_answer = snapshot.num_tokens, snapshot.reason == Reason.ANSWER_END
         history = link_at(state.keys, min(state.num_history_tokens or length, length))
         entry = PooledSnapshot(link_at(state.keys, length), history=history, is_answer=is_answer)
-        turn = self._turns[snapshot.key] = _Turn(entry, state.keys)
+        earlier = self.directory.turns_within(state.keys, history.num_tokens - 1)
+        are_kept = [is_answer_within(each, state.keys, history.num_tokens) for each in earlier]
+        follows_rewrite = bool(are_kept) and not any(are_kept)
+        turn = self._turns[snapshot.key] = _Turn(entry, state.keys, follows_rewrite)
         return turn
 
     def _is_within_a_session(self, snapshot: Snapshot, state: RequestSnapshotState) -> bool:
@@ -263,11 +268,16 @@ class PoolJobScheduler:
             self._written.append((now + 2 * self._config.list_seconds, turn))
 
     def _remove_superseded(self, turn: _Turn) -> None:
-        entry, keys = turn
+        entry, keys, follows_rewrite = turn
         if entry.history is None or entry.end.key not in self.directory.entries:
             return
-        turns = self.directory.turns_within(keys, entry.history.num_tokens)
-        for old in superseded_by(entry, keys, turns):
+        turns = list(self.directory.turns_within(keys, entry.history.num_tokens))
+        spent = superseded_by(entry, keys, turns)
+        # After a handoff, this worker could not know that the prefill worker writes the history.
+        has_history = any(not each.is_answer and each.history == entry.history for each in turns)
+        if follows_rewrite and entry.is_answer and has_history:
+            spent.append(entry)
+        for old in spent:
             if not self._sources.is_branch_point(old.end.key):
                 self._remove(old, keys)
 

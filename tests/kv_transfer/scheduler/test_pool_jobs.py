@@ -8,12 +8,12 @@ from cluster_api.keys import PrefixKeys, pack_tokens
 from kv_transfer.layout import Layout
 from kv_transfer.messages import Distrust, PoolReport, PoolWrite, RankResults, Remove
 from kv_transfer.pool.directory import PoolDirectory
-from kv_transfer.pool.names import ObjectNames
+from kv_transfer.pool.names import ObjectNames, PooledSnapshot
 from kv_transfer.scheduler.cache import SnapshotCache
 from kv_transfer.scheduler.host_tier import HostTier
 from kv_transfer.scheduler.interfaces import CacheSpec
 from kv_transfer.scheduler.pool_jobs import PoolJobScheduler
-from kv_transfer.scheduler.pool_policy import WriteCosts
+from kv_transfer.scheduler.pool_policy import WriteCosts, link_at
 from kv_transfer.scheduler.pool_sources import WriteSources
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import Reason
@@ -191,6 +191,27 @@ def test_a_session_that_rewrites_its_answers_keeps_only_the_end_of_its_history(c
     case.park(300, Reason.HISTORY_END, history=300, resumed_key=first.key)
     case.park(400, history=300, keys=forked_at(310), resumed_key=first.key)
     assert case.settle() == [300]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "is_history_written", "expected"),
+    [
+        (Reason.HISTORY_END, True, [300]),
+        (Reason.HISTORY_END, False, [400]),
+        (Reason.ANSWER_END, True, [300, 400]),
+    ],
+)
+def test_after_a_handoff_an_answer_that_will_be_rewritten_gives_way_to_the_peers_history(
+    case, earlier, is_history_written, expected
+):
+    case.park(100, earlier, history=100)
+    case.settle()
+    case.park(400, is_extending=True, history=300)
+    assert case.settle() == [400]
+    if is_history_written:
+        end = link_at(KEYS, 300)
+        case.pool.directory.change({end.key: PooledSnapshot(end, history=end)})
+    assert case.settle(20) == expected
 
 
 def test_a_state_that_the_directory_tells_of_late_is_removed_too(case):
