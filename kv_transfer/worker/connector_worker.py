@@ -45,6 +45,10 @@ class SnapshotConnectorWorker:
     ) -> None:
         config = with_nearest_devices(config, memory.device)
         self._memory, self._fingerprint = memory, fingerprint
+        if self._on_gpu:
+            from kv_transfer.worker import kernels
+
+            kernels.load(memory.device)
         self._progress_listeners: list[Callable[[], None]] = []
         self._server = MooncakeTransport(config.transfer, config.reachable_host)
         for address, num_bytes in memory.allocations().items():
@@ -74,8 +78,6 @@ class SnapshotConnectorWorker:
             self._pool = PoolWorker(
                 config, memory, fingerprint, self._on_progress, self.host_copier, links
             )
-        if self._on_gpu:
-            memory.compile_kernels()
         self._pulls: dict[str, PeerPull | PoolPull] = {}
         self._finished: queue.SimpleQueue[PullReport] = queue.SimpleQueue()
         self._results = RankResults()

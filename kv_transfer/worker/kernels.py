@@ -1,10 +1,16 @@
-"""Checksums and copies as one Triton launch each, however many layers and pages there are."""
+"""Checksums and copies as one Triton launch each, however many layers and pages there are.
+
+Each kernel has exactly one compiled form, which `load` loads. Triton gives all its launchers one
+module name, so two threads that load kernels at once can be handed each other's launcher. A
+transfer's thread must therefore never load one while the model's thread may.
+"""
 
 # Triton reads a kernel's annotations as its own types.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -24,8 +30,8 @@ def _odd_weights(counters):
     return (mixed ^ (mixed >> 31)) | 1
 
 
-@triton.jit
-def _add_unit(table, totals, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["group"])
+def _add_unit(table, totals, group, BLOCK: tl.constexpr):
     unit, span = tl.program_id(0).to(tl.int64), table + 8 * tl.program_id(1)
     if unit < tl.load(span + 1):
         num_words = tl.load(span + 2)
@@ -37,7 +43,7 @@ def _add_unit(table, totals, GROUP: tl.constexpr, BLOCK: tl.constexpr):
             start += BLOCK
         offset = unit + (tl.load(span + 5) + unit) // tl.load(span + 6) * tl.load(span + 7)
         total = tl.sum(sums) * _odd_weights(tl.load(span + 3) + offset)
-        slot = (tl.load(span + 4) + offset) // GROUP
+        slot = (tl.load(span + 4) + offset) // group
         tl.atomic_add(totals + slot, total.to(tl.int64, bitcast=True), sem="relaxed")
 
 
@@ -55,11 +61,17 @@ def _copy_unit(table, BLOCK: tl.constexpr):
             start += BLOCK
 
 
+def load(device: torch.device) -> None:
+    """On the model's thread, before any transfer. It launches each kernel on a run of no units."""
+    add_up(np.array([[0, 0, 0, 0, 0, 0, 1, 0]], np.int64), 1, 1, device)
+    copy(np.zeros((1, 6), np.int64), device)
+
+
 def add_up(table: Table, group: int, num_totals: int, device: torch.device) -> Tensor:
     """See `checksums.add_up_on_host`. Waits for the current stream."""
     totals = torch.zeros(num_totals, dtype=torch.int64, device=device)
     for part in _parts(table, device):
-        grid = int(table[:, 1].max()), len(part)
+        grid = int(table[:, 1].max(initial=1)), len(part)
         _add_unit[grid](part, totals, group, _BLOCK_WORDS, num_warps=1)
     return totals.cpu()
 
@@ -67,7 +79,8 @@ def add_up(table: Table, group: int, num_totals: int, device: torch.device) -> T
 def copy(table: Table, device: torch.device) -> None:
     """See `copies.copy_units`."""
     for part in _parts(table, device):
-        _copy_unit[int(table[:, 2].max()), len(part)](part, _BLOCK_WORDS, num_warps=1)
+        grid = int(table[:, 2].max(initial=1)), len(part)
+        _copy_unit[grid](part, _BLOCK_WORDS, num_warps=1)
 
 
 def _parts(table: Table, device: torch.device) -> Iterator[Tensor]:

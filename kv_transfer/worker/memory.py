@@ -113,8 +113,3 @@ class CacheMemory:
                     view[ids[0], :num_before].zero_()
                 if (num_used := used.stop - pages[-1] * size) < size:
                     view[ids[len(pages) - 1], num_used:].zero_()
-
-    def compile_kernels(self) -> None:
-        """On a GPU, by copying a word of vLLM's placeholder block onto itself."""
-        address = int(self.addresses.starts.max())
-        copy_units(table_of(address, address, 1, 8, 8, 8), self.device)

@@ -80,9 +80,10 @@ def compare_kernel_with_reference():
     import torch
 
     from kv_transfer.worker.checksums import add_up_on_host
-    from kv_transfer.worker.kernels import add_up, copy
+    from kv_transfer.worker.kernels import add_up, copy, load
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    load(device)
     on_host = [random_bytes(9, 1152), random_bytes(3, 4104, seed=1)]
     on_device = [data.to(device) for data in on_host]
 
@@ -110,6 +111,15 @@ def test_the_gpu_kernel_equals_the_reference():
     environment = {**os.environ, "TRITON_INTERPRET": "0" if has_gpu() else "1"}
     run = subprocess.run([sys.executable, __file__], env=environment, capture_output=True)
     assert run.returncode == 0, run.stderr.decode()
+
+
+def test_no_argument_makes_a_second_form_of_a_kernel():
+    """A transfer's thread would load that form, and could spoil the model's launchers."""
+    from kv_transfer.worker import kernels
+
+    for kernel in (kernels._add_unit, kernels._copy_unit):
+        specialized = {each.name for each in kernel.params if not each.do_not_specialize}
+        assert specialized <= {"table", "totals", "BLOCK"}
 
 
 if __name__ == "__main__":
