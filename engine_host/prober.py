@@ -10,7 +10,6 @@ from engine_host.engine import InferenceEngine
 from engine_host.probes import PROBE_PREFIX
 from engine_host.roles import Prepare
 from engine_host.session import RouterSession
-from kv_transfer.scheduler.retention import Reason
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +37,6 @@ class Prober:
             except Exception as error:
                 logger.warning("the engine's settings rule out a probe: %s", error)
                 continue
-            prepared.state.is_probe = True
-            prepared.state.cuts = dict.fromkeys(submit.request.checkpoints, Reason.CHECKPOINT)
             self._attempts.submit(self._session, prepared)
 
     def take_outputs(self) -> list[Output] | None:

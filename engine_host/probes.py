@@ -95,4 +95,4 @@ def _probe(length: int, sampling: Sampling, seed: int = 0) -> Submit:
         cache_salt=_SALT,
         priority=-(1 << 30),  # a worker with a long queue needs checking as much as any
     )
-    return Submit(attempt_id=PROBE_PREFIX + secrets.token_hex(8), request=request)
+    return Submit(attempt_id=PROBE_PREFIX + secrets.token_hex(8), request=request, is_probe=True)

@@ -20,7 +20,7 @@ from engine_host.traces import AttemptArrival
 from engine_host.vllm_adapter.engine import VllmEngine
 from engine_host.vllm_adapter.grammars import GrammarCompiler
 from kv_transfer.scheduler.request_state import RequestSnapshotState
-from kv_transfer.scheduler.retention import plan_cuts, plan_rungs
+from kv_transfer.scheduler.retention import Reason, plan_cuts, plan_rungs
 
 
 class RequestBuilder:
@@ -86,6 +86,8 @@ class RequestBuilder:
             export_lease_id=submit.export_lease_id,
             is_probe=submit.is_probe,
         )
+        if submit.is_probe:  # or testing the fabric would evict sessions
+            state.cuts, state.rungs = dict.fromkeys(given.checkpoints, Reason.CHECKPOINT), []
         return PreparedRequest(request, state, role, keys.at(len(tokens) - 1), arrival)
 
     def _check_tokens(self, tokens: Any, num_fed: int, submit: Submit) -> None:
