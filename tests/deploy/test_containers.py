@@ -3,13 +3,14 @@
 import json
 from base64 import b64decode, b64encode
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
 
 from tests.support.answers import assert_same, complete, prompt_of
-from tests.support.cluster import wait_for
+from tests.support.cluster import START_SECONDS, wait_for
 from tests.support.containers import NODE, Node, cuda_image
 from tests.support.kubernetes import CHART, RECIPES, ApiServer, render
 from tests.support.own_network import as_root, in_own_network
@@ -20,6 +21,9 @@ ADDRESSES = {f"k3-baton-{name}": f"10.99.0.{number}" for number, name in enumera
 MASTER = f"http://{ADDRESSES['k3-baton-master']}:8201"
 SLICES = "/apis/discovery.k8s.io/v1/namespaces/serving/endpointslices"
 PROBES = "startupProbe", "readinessProbe", "livenessProbe"
+# Six pods and an API server share this machine with other tests.
+PATIENT = "--set=config.transfer.timeout_seconds=60"
+eventually = partial(wait_for, seconds=START_SECONDS)
 
 PUT_AND_GET = """
 import os
@@ -73,7 +77,7 @@ def assert_confined(pod, uid, capabilities, is_read_only):
 def test_the_cpu_recipes_containers_find_each_other_and_serve_a_handoff(tmp_path):
     with Node(tmp_path, ADDRESSES) as node, ApiServer(tmp_path, NODE) as server:
         place = "--create-namespace", "-n", "serving"
-        values = "-f", RECIPES["cpu-trial"], "--set=config.gateway.trace_path=/traces"
+        values = "-f", RECIPES["cpu-trial"], PATIENT, "--set=config.gateway.trace_path=/traces"
         result = server.helm("install", "k3", CHART, *place, *values)
         assert result.returncode == 0, result.stderr
         objects = server.release("serving")
@@ -102,23 +106,24 @@ def test_the_cpu_recipes_containers_find_each_other_and_serve_a_handoff(tmp_path
                     return sorted(w["role"] if w["state"] == "ready" else "?" for w in workers)
 
         for name in pods.keys() - {"gateway"}:
-            wait_for(lambda n=name: roles() is not None and pods[n].passes(*PROBES), 300, name)
+            eventually(lambda n=name: roles() is not None and pods[n].passes(*PROBES), what=name)
         assert_confined(gateway, 10001, 0, is_read_only=True)
         assert_confined(pods["decode"], 0, 0b10, is_read_only=False)  # DAC_OVERRIDE
         assert roles() == []
-        assert gateway.passes("startupProbe") and not gateway.passes("readinessProbe")
+        eventually(lambda: gateway.passes("startupProbe"))
+        assert not gateway.passes("readinessProbe")
         publish(server, objects, "prefill", service_name="another-release")
         publish(server, objects, "decode", ready=True)
-        wait_for(lambda: roles() == ["decode"] and gateway.passes(*PROBES))
+        eventually(lambda: roles() == ["decode"] and gateway.passes(*PROBES))
         expected = complete(cluster, prompt_of(300))
 
         publish(server, objects, "prefill", ready=True)
-        wait_for(lambda: roles() == ["decode", "prefill"])
+        eventually(lambda: roles() == ["decode", "prefill"])
         server.kill()
         moved = complete(cluster, prompt_of(300), "disaggregated")
         assert_same(moved, expected)
         assert moved.moved_bytes > 0
-        wait_for(lambda: http.get(f"{MASTER}/get_all_keys").text.strip(), what="a pooled snapshot")
+        eventually(lambda: http.get(f"{MASTER}/get_all_keys").text.strip(), what="a pool entry")
 
         hook = objects["Pod", "k3-baton-verify"]
         assert hook["metadata"]["annotations"]["helm.sh/hook"] == "test"
@@ -128,9 +133,9 @@ def test_the_cpu_recipes_containers_find_each_other_and_serve_a_handoff(tmp_path
         assert "disaggregated" in verify.log.read_text()
 
         server.http.delete(f"{SLICES}/prefill").raise_for_status()
-        wait_for(lambda: roles() == ["decode"], 60)
+        eventually(lambda: roles() == ["decode"])
         assert_same(complete(cluster, prompt_of(300)), expected)
-        assert any(path.stat().st_size for path in gateway.volume("traces").iterdir())
+        eventually(lambda: any(path.stat().st_size for path in gateway.volume("traces").iterdir()))
 
         # A new tenant needs no restart. Its stream outlasts the gateway's SIGTERM.
         tenants = json.dumps({"new": {"keys": ["new-key"]}}, indent="\t")
@@ -138,7 +143,7 @@ def test_the_cpu_recipes_containers_find_each_other_and_serve_a_handoff(tmp_path
         for pod in pods.values():
             pod.update_volumes(objects)
         http.headers["authorization"] = "Bearer new-key"
-        wait_for(lambda: http.get("/v1/models").is_success, what="the new key")
+        eventually(lambda: http.get("/v1/models").is_success, what="the new key")
         body = {"model": "k3-mini", "prompt": [40], "max_tokens": 60, "ignore_eos": True}
         with http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
             lines = response.iter_lines()
@@ -146,10 +151,10 @@ def test_the_cpu_recipes_containers_find_each_other_and_serve_a_handoff(tmp_path
             gateway.terminate()
             *_, last, done = filter(None, lines)
         assert '"length"' in last and done == "data: [DONE]"
-        assert gateway.wait() == 0
+        assert gateway.wait() == 0, gateway.log.read_text()[-3000:]
 
         pods["decode"].terminate()
-        assert pods["decode"].wait() == 0
+        assert pods["decode"].wait() == 0, pods["decode"].log.read_text()[-3000:]
 
 
 @as_root
@@ -163,8 +168,8 @@ def test_the_master_and_the_store_run_the_images_cuda_wheel_without_a_driver(tmp
         bare.remove()
 
         master, store = (start(node, objects, name, **cuda_image()) for name in ("master", "store"))
-        wait_for(lambda: master.passes(*PROBES), 60, "the master")
-        wait_for(lambda: store.passes() and "lending 1024 MiB" in store.log.read_text(), 60)
+        eventually(lambda: master.passes(*PROBES), what="the master")
+        eventually(lambda: store.passes() and "lending 1024 MiB" in store.log.read_text())
         client = master.execute("python", "-c", PUT_AND_GET)
         assert client.returncode == 0, client.stderr
         assert "cuda13.libs" in client.stdout and "stubs/libcuda.so" in client.stdout
