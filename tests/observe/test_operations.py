@@ -134,7 +134,8 @@ def test_a_trace_of_a_replay_has_its_ideal_reuse_and_every_command_reads_it(site
 
     source = limit(load_sessions("synthetic", 0.01, 3), 4)
     assert reuse(load_sessions(folder)) == pytest.approx(reuse(source), rel=0.02)
-    for command in (["bench", *own, "--sessions=1"], ["simulate"], ["plan"]):
+    plot = f"--plot={site.folder / 'plan.png'}"
+    for command in (["bench", *own, "--sessions=1"], ["simulate"], ["plan", plot]):
         run = baton(*command, f"--trace={folder}")
         assert run.returncode == 0, run.stdout + run.stderr
 
