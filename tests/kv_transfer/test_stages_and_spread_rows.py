@@ -16,14 +16,17 @@ import pytest
 from cluster_api.proto.worker_pb2_grpc import WorkerStub
 from k3_cpu.checkpoints.shapes import SHAPES
 from k3_cpu.checkpoints.store import write_checkpoint
+from kv_transfer.pool.names import MARKER
 from tests.support.answers import assert_same, complete, fresh_salt, prompt_of
 from tests.support.cluster import Cluster, wait_for
 from tests.support.programs import REPOSITORY
+from tests.support.store import names_in
 
 pytestmark = pytest.mark.engine
 
 # The second stage begins inside a residual block, and has the most rows and the fewest states.
 SHAPE = replace(SHAPES["k3-duo"], num_layers=6, num_heads=4, hidden=128)
+CACHED = "baton_cached_tokens_total"
 PREFILL = ["--pipeline-parallel-size=2"]
 DECODE = ["-tp=2", "--decode-context-parallel-size=2", "--cp-kv-cache-interleave-size=4"]
 # vLLM imports the first in each rank, and the second in the scheduler's process.
@@ -66,6 +69,7 @@ def evict_everything(cluster):
         orders = cluster.folder / str(worker["pid"])
         orders.write_text("evict")
         wait_for(lambda orders=orders: not orders.exists())
+    wait_for(lambda: not any(w["parked_bytes"] for w in cluster.workers()), what="the router")
 
 
 def test_a_handoff_equals_a_local_run_around_both_block_sizes(split):
@@ -85,19 +89,22 @@ def test_spread_rows_go_back_to_the_stages_for_the_next_turn(split):
     assert_same(warm, complete(split, turn, "local"))
 
 
-@pytest.mark.parametrize("route", ["local", "disaggregated"])
-def test_either_layout_resumes_from_the_pool(split, route):
-    def written():
-        return split.metric("baton_worker_pool_writes_total", outcome="written")
+@pytest.mark.parametrize(("route", "length"), [("local", 333), ("disaggregated", 377)])
+def test_each_layout_resumes_from_what_the_other_wrote_to_the_pool(split, route, length):
+    def is_pooled(tokens):
+        return any(f"{MARKER}/{len(tokens) - 1}/" in name for name in names_in(store))
 
-    salt, history, before = fresh_salt(), prompt_of(333), written()
-    history += complete(split, history, "disaggregated", salt).tokens
-    wait_for(lambda: written() >= before + 2, what="the prompt's and the answer's entries")
+    store = json.loads((split.folder / "config.json").read_text())["pool"]["address"]
+    salt, prompt = fresh_salt(), prompt_of(length)
+    history = prompt + complete(split, prompt, "disaggregated", salt).tokens
+    wait_for(lambda: is_pooled(prompt) and is_pooled(history), what="both layouts' entries")
     evict_everything(split)
-    turn, before = history + prompt_of(20), split.metric("baton_cached_tokens_total", source="pool")
+    # Each reads what the other wrote: the stages wrote the prompt, and the spread rows the answer.
+    known = prompt if route == "local" else history
+    turn, before = [*known, 10, *prompt_of(20)], split.metric(CACHED, source="pool")
     warm = complete(split, turn, route, salt)
-    assert warm.cached == len(history) - 1
-    assert split.metric("baton_cached_tokens_total", source="pool") == before + warm.cached
+    assert warm.cached == len(known) - 1
+    assert wait_for(lambda: split.metric(CACHED, source="pool") - before) == warm.cached
     assert_same(warm, complete(split, turn, "local"))
 
 
