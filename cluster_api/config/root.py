@@ -27,7 +27,7 @@ from cluster_api.config.worker import DecodeConfig, PrefillConfig, WorkerConfig
 
 class Config(Section):
     model: Annotated[str, Field(min_length=1)] = "k3-mini"
-    """`k3-mini`, `k3-slice`, a folder, or a Hugging Face name."""
+    """`k3-mini`, `k3-rank`, a folder, or a Hugging Face name."""
     model_revision: Annotated[str, Field(min_length=1)] | None = None
     """The commit, tag or branch of a Hugging Face model. Pin a commit if its code is trusted."""
     model_cache: Path | None = None

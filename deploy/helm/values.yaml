@@ -9,7 +9,7 @@ image:
   pullSecrets: []
 
 model:
-  # k3-mini, k3-slice, a Hugging Face name, or a folder under /models.
+  # k3-mini, k3-rank, a Hugging Face name, or a folder under /models.
   name: k3-mini
   # For a Hugging Face name: a commit, tag or branch. Pin a commit if you trust the model's code.
   revision: ""
