@@ -20,7 +20,7 @@ from tests.support.cluster import HOST, baton, component, free_port
 from tests.support.programs import REPOSITORY, program
 
 UNAVAILABLE, EXHAUSTED = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED
-SAMPLING = Sampling(max_tokens=300, temperature=1, seed=5, ignore_eos=True)
+SAMPLING = Sampling(max_tokens=100, temperature=1, seed=5, ignore_eos=True)
 REQUEST = GenerateRequest(token_ids=prompt_of(40), sampling=SAMPLING)
 
 

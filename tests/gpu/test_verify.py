@@ -33,7 +33,7 @@ CACHE_BYTES = {"k3-tall": 14 << 30, "k3-rank": 5 << 30, "k3-slice": 3 << 30}.get
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("verify")
     on_gpu = ["--gpu-memory-utilization=0.02", "--max-model-len=32768", "--max-num-seqs=16"]
     flags = [
@@ -94,23 +94,23 @@ def verify(cluster, label):
     return failed
 
 
-def test_a_sound_cluster_passes(cluster):
-    assert not verify(cluster, "sound")
+def test_a_sound_cluster_passes(pair):
+    assert not verify(pair, "sound")
 
 
 @pytest.mark.parametrize("depth", DEPTHS)
-def test_one_zeroed_state_fails(cluster, depth):
-    (worker,) = cluster.workers("decode")
-    orders = cluster.folder / str(worker["pid"])
+def test_one_zeroed_state_fails(pair, depth):
+    (worker,) = pair.workers("decode")
+    orders = pair.folder / str(worker["pid"])
     orders.write_text(f"zero state {depth}")
     try:
-        failed = verify(cluster, f"zeroed-{depth}")
+        failed = verify(pair, f"zeroed-{depth}")
     finally:
         orders.unlink()
     assert any(c["path"] == "disaggregated" and "off by" in c["problem"] for c in failed)
 
 
-def test_no_canary_took_a_worker_out(cluster):
+def test_no_canary_took_a_worker_out(pair):
     time.sleep(5)  # for canaries that run alone, and so must be exact
-    assert len(cluster.workers()) == 2
-    assert cluster.metric("baton_worker_departures_total", cause="unhealthy") == 0
+    assert len(pair.workers()) == 2
+    assert pair.metric("baton_worker_departures_total", cause="unhealthy") == 0
