@@ -138,6 +138,10 @@ class SimulatedEngine:
         self._listener.make_room()
         return counts
 
+    @property
+    def awaited_keys(self) -> set[bytes]:
+        return {job.resume_key for job in self._prompts.values() if not job.has_memory}
+
     def _park_if_cut(self, job: Job, num_tokens: int) -> None:
         """At the start of a chunk, and inside it."""
         snapshots = job.snapshots

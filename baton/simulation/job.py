@@ -21,6 +21,7 @@ class Job:
     checkpoints: list[int]
     position: int = 0
     """Before it starts, where it expects to."""
+    resume_key: bytes = b""
     has_memory: bool = False
     pages: list[int] = field(default_factory=list)
     """Before it has memory, those that it expects to share."""

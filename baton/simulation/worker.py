@@ -198,6 +198,8 @@ class SimulatedWorker:
             self._start(job, job.position)
 
     def make_room(self) -> None:
+        for cache in (self._cache, self.host.cache):
+            cache.set_awaited(self.engine.awaited_keys)
         self.host.save_ahead()
         self.memory.trim()
 
@@ -256,6 +258,8 @@ class SimulatedWorker:
         saved = self._find_reload(job, match)
         job.position = max(own, pull.num_tokens if pull else 0, saved.num_tokens if saved else 0)
         job.is_pulling = job.position > own
+        resumed = saved or match.resumable
+        job.resume_key = resumed.key if resumed and resumed.num_tokens == job.position else b""
         if job.is_pulling or not self.machine.state_bytes:
             job.pages = self.memory.whole_pages(match.rows, min(match.num_rows, job.position))
         else:

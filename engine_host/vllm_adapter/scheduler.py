@@ -1,6 +1,7 @@
 """Makes vLLM's scheduler carry out a step policy, and tell observers of each step."""
 
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -10,6 +11,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from engine_host.engine import EngineObserver
 from engine_host.step_policy import Grants, PendingPrompt, StepInputs, StepPolicy
+from kv_transfer.scheduler.manager import ExpectedStart
 from kv_transfer.vllm_adapter.scheduler import SnapshotScheduler
 
 _COMPILING = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
@@ -29,7 +31,6 @@ class PolicyScheduler(SnapshotScheduler):
         self.observers: list[EngineObserver] = []
         self._grants: Grants = {}
         self._prompts: dict[str, PendingPrompt] = {}
-        self._reload_keys: dict[str, bytes] = {}
         # vLLM now preempts the last of `running`, whose order is set here.
         self.policy = SchedulingPolicy.FCFS
 
@@ -43,17 +44,21 @@ class PolicyScheduler(SnapshotScheduler):
     def schedule(self, *args: Any) -> SchedulerOutput:
         for observer in self.observers:
             observer.before_schedule()
-        inputs, sources = self._step_inputs()
+        inputs, starts = self._step_inputs()
         self._prompts = {prompt.id: prompt for prompt in inputs.prompts}
         self._grants = self._step_policy.plan(inputs)
         self.running.sort(key=self._preemption_order)
         # Or one request's allocation could evict the snapshot that the next was admitted on.
         is_alone = len(self._grants) == 1 and not self.tables.num_used_blocks
-        pinned = [] if is_alone else [b for i in self._grants for b in sources.get(i, ())]
+        admitted = {i: starts[i] for i in self._grants if i in starts}
+        pinned = [] if is_alone else [b for each in admitted.values() for b in chain(*each.blocks)]
         self.tables.pin(pinned)
-        for request_id in [i for i in self._grants if i in self._reload_keys]:
+        reloads = {i: start.reload_key for i, start in admitted.items() if start.reload_key}
+        waiting = (start for i, start in starts.items() if i in reloads or i not in admitted)
+        self.snapshots.set_awaited({start.resume_key for start in waiting})
+        for request_id, key in reloads.items():
             del self._grants[request_id]
-            self.snapshots.start_reload(request_id, self._reload_keys[request_id])
+            self.snapshots.start_reload(request_id, key)
         output = super().schedule(*args)
         self.tables.unpin(pinned)
         for observer in self.observers:
@@ -97,9 +102,9 @@ class PolicyScheduler(SnapshotScheduler):
         is_replay = self.snapshots.states[request.request_id].is_replay
         return is_replay, is_stream, request.priority, request.arrival_time
 
-    def _step_inputs(self) -> tuple[StepInputs, dict[str, list[int]]]:
-        """Also gives, for each prompt that has not started, the blocks that it resumes from."""
-        prompts, sources, self._reload_keys = [], {}, {}
+    def _step_inputs(self) -> tuple[StepInputs, dict[str, ExpectedStart]]:
+        """Also gives, for each prompt that has not started, what it would resume from."""
+        prompts, starts = [], {}
         num_streams = num_sampling = num_seated = 0
         for request_id, state in self.snapshots.states.items():
             request = self.requests[request_id]
@@ -114,7 +119,7 @@ class PolicyScheduler(SnapshotScheduler):
             elif has_memory:
                 prompts.append(self._started_prompt(request))
             elif request.status != _COMPILING:
-                prompt, sources[request_id] = self._waiting_prompt(request)
+                prompt, starts[request_id] = self._waiting_prompt(request)
                 num_seated += prompt.has_memory
                 prompts.append(prompt)
         num_free = self.tables.free.num_free_blocks - self.snapshots.num_spare_blocks
@@ -131,7 +136,7 @@ class PolicyScheduler(SnapshotScheduler):
             num_free_blocks=num_free,
             num_free_slots=self.max_num_active_reqs - num_seated,
         )
-        return inputs, sources
+        return inputs, starts
 
     def _prompt_budget(self, num_sampling: int, prompts: list[PendingPrompt]) -> int:
         speculation = self.vllm_config.speculative_config
@@ -157,13 +162,12 @@ class PolicyScheduler(SnapshotScheduler):
             is_pulling=request.status == _PULLING,
         )
 
-    def _waiting_prompt(self, request: Request) -> tuple[PendingPrompt, list[int]]:
+    def _waiting_prompt(self, request: Request) -> tuple[PendingPrompt, ExpectedStart]:
         max_tokens, pulls = request.get_max_cache_hit_length(None), self.snapshots.pulls
-        start, source, is_pulling, reload_key = self.snapshots.foresee_start(request, max_tokens)
+        expected = self.snapshots.foresee_start(request, max_tokens)
+        start, source, is_pulling, reload_key, _ = expected
         # Its source's blocks cost nothing if something else keeps them in use already.
         num_missing = self._num_peak_blocks(request) - self.tables.num_rows_in_use(source)
-        if reload_key:
-            self._reload_keys[request.request_id] = reload_key
         if num_reloading := self.snapshots.host.num_reloading_blocks(reload_key):
             num_missing = max(0, self._num_peak_blocks(request) - num_reloading)
         is_offered = is_pulling and not reload_key
@@ -179,7 +183,7 @@ class PolicyScheduler(SnapshotScheduler):
             num_unoffered_rows=unoffered,
             num_part_rows=part,
         )
-        return prompt, [block for group in source for block in group]
+        return prompt, expected
 
     def _num_peak_blocks(self, request: Request) -> int:
         num_tokens = request.num_tokens + self.num_spec_tokens + self.num_lookahead_tokens

@@ -7,7 +7,7 @@ count as free, and it is evicted when the allocator wants one of them.
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import eq
@@ -19,7 +19,8 @@ from kv_transfer.scheduler.prefixes import ChainIndex, PrefixIndex
 from kv_transfer.scheduler.retention import Reason, log_worth
 
 _MAX_GHOSTS = 1 << 14
-_AFTER_SUPERSEDED = 1 << 48
+# More than any reading of the clock, or any worth.
+_LATER = 1 << 48
 EvictionRank = tuple[bool, float]
 
 
@@ -87,6 +88,7 @@ class SnapshotCache:
         self._stored: dict[bytes, Snapshot] = {}
         self._evicted: list[bytes] = []
         self._expendable: set[Snapshot] = set()
+        self.awaited: set[Snapshot] = set()
 
     def __iter__(self) -> Iterator[Snapshot]:
         return iter(self._snapshots.values.values())
@@ -137,7 +139,7 @@ class SnapshotCache:
         """
         for snapshot in self._snapshots.prefixes_of(keys, num_tokens):
             is_spent = snapshot.reason.is_of_one_turn and snapshot.num_uses < 2
-            if is_spent and not snapshot.is_superseded:
+            if is_spent and not (snapshot.is_superseded or snapshot in self.awaited):
                 snapshot.is_superseded = True
                 self._enqueue(snapshot)
 
@@ -192,9 +194,17 @@ class SnapshotCache:
         """These have a copy elsewhere, and go right after the superseded ones."""
         changed = snapshots ^ self._expendable
         self._expendable = snapshots
-        for snapshot in changed:
-            if self.get(snapshot.key) is snapshot:
-                self._enqueue(snapshot)
+        self._rank_again(changed)
+
+    def set_awaited(self, keys: Iterable[bytes]) -> None:
+        """Waiting requests will resume from these. Unless they are expendable, they go last."""
+        snapshots = set(filter(None, map(self.get, keys)))
+        changed = snapshots ^ self.awaited
+        self.awaited = snapshots
+        for snapshot in snapshots:
+            snapshot.is_superseded = False
+        self.num_changes += bool(changed)
+        self._rank_again(changed)
 
     def evict(self, snapshot: Snapshot) -> None:
         key, parent = snapshot.key, snapshot.parent
@@ -228,11 +238,18 @@ class SnapshotCache:
         if snapshot.is_superseded:
             return False, snapshot.used_at
         if snapshot in self._expendable:
-            return False, _AFTER_SUPERSEDED + snapshot.used_at
+            return False, _LATER + snapshot.used_at
+        if snapshot in self.awaited:
+            return True, _LATER + snapshot.num_tokens
         num_saved = snapshot.num_tokens - (snapshot.parent.num_tokens if snapshot.parent else 0)
         num_own = list(map(self._num_holders.__getitem__, snapshot.block_ids())).count(1)
         worth = log_worth(snapshot.reason, snapshot.num_uses, num_saved, num_own)
         return True, worth + snapshot.used_at / self._half_life_blocks
+
+    def _rank_again(self, snapshots: Iterable[Snapshot]) -> None:
+        for snapshot in snapshots:
+            if self.get(snapshot.key) is snapshot:
+                self._enqueue(snapshot)
 
     def _enqueue(self, snapshot: Snapshot) -> None:
         snapshot.rank = self._rank(snapshot)

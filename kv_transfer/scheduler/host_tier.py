@@ -1,6 +1,6 @@
 """The scheduler's side of the host tier: what to save, what to drop, and reloads."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
 from weakref import WeakSet
@@ -36,6 +36,7 @@ class HostTier:
     What must stay true:
     - Both ends of a copy stay pinned until every rank has answered.
     - A reloaded snapshot is parked only if every rank's checksums passed.
+    - No save takes the slots of a snapshot that a request waits to resume from.
     - A block of `cache` may be read only when `is_readable` says so.
     """
 
@@ -53,6 +54,7 @@ class HostTier:
         self._reloads: dict[bytes, _RunningCopy] = {}
         self._unwritten: set[int] = set()
         self._at_risk: set[Snapshot] = set()
+        self._awaited_keys: Collection[bytes] = ()
         self._tried: WeakSet[Snapshot] = WeakSet()
         """Each gets one urgent save, or a small tier would swap them for each other forever."""
         self._is_direct = config.host_cache.is_direct(config.transfer.protocol)
@@ -83,6 +85,12 @@ class HostTier:
         """Its blocks must be complete once the next step has run."""
         if self.is_used and not self.cache.get(snapshot.key):
             self._save(snapshot, is_urgent=False)
+
+    def set_awaited(self, keys: Collection[bytes]) -> None:
+        """Waiting requests will resume from these, which both caches therefore hold on to."""
+        self._awaited_keys = keys
+        self._parked.set_awaited(keys)
+        self._pin_awaited()
 
     def reload(self, snapshot: Snapshot, num_spare_blocks: int) -> bool:
         """Start bringing one of `cache` back. False if that has to wait."""
@@ -171,7 +179,8 @@ class HostTier:
         coldest = self._parked.find_coldest(num_wanted, self._tables.idle_blocks)
         self._at_risk = set(coldest)
         for snapshot in coldest:
-            if snapshot.is_superseded or snapshot in self._tried or self.cache.get(snapshot.key):
+            is_spent = snapshot in self._tried and snapshot not in self._parked.awaited
+            if snapshot.is_superseded or is_spent or self.cache.get(snapshot.key):
                 continue
             self._tried.add(snapshot)
             self._save(snapshot, is_urgent=True)
@@ -196,9 +205,18 @@ class HostTier:
         self._unwritten.update(chain.from_iterable(made))
         blocks = tuple(held + ids for held, ids in zip(shared, made, strict=True))
         saved = self.cache.park(source.keys, source.num_tokens, blocks, source.reason)
+        self._pin_awaited()
         pinned = list(chain.from_iterable(new))
         self._tables.pin(pinned)
         self._start(True, saved, source.blocks, shared, pinned).is_urgent = is_urgent
+
+    def _pin_awaited(self) -> None:
+        before = self.cache.awaited
+        self.cache.set_awaited(self._awaited_keys)
+        for snapshot in self.cache.awaited - before:
+            self.slots.pin(snapshot.block_ids())
+        for snapshot in before - self.cache.awaited:
+            self.slots.unpin(snapshot.block_ids())
 
     def _make_room(self, num_slots: int, is_urgent: bool) -> bool:
         slots = self.slots
@@ -218,7 +236,8 @@ class HostTier:
 
     def _expendable(self, with_twins: bool) -> Iterable[Snapshot]:
         """What sessions have left behind, and then what the engine's cache will keep longest."""
-        idle = [each for each in self.cache if each.key not in self._reloads]
+        wanted = {*self._reloads, *self._awaited_keys}
+        idle = [each for each in self.cache if each.key not in wanted]
         yield from sorted((each for each in idle if each.is_superseded), key=lambda s: s.rank)
         if with_twins:
             pairs = [(self._parked.get(each.key), each) for each in idle if not each.is_superseded]

@@ -1,7 +1,7 @@
 """Every decision about snapshots on one engine."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from cluster_api.config import Config
@@ -56,6 +56,8 @@ class ExpectedStart(NamedTuple):
     is_pulling: bool
     reload_key: bytes = b""
     """If set, it first waits for this snapshot from the host tier, as it would for a pull."""
+    resume_key: bytes = b""
+    """If set, losing this snapshot of the cache or the tier would cost it computed tokens."""
 
 
 class SnapshotChanges(NamedTuple):
@@ -144,14 +146,20 @@ class SnapshotManager:
         is_pulling = num_pulled > match.num_resumable_tokens
         is_pulling &= not request.skip_reading_external_kv
         if saved := self._find_reload(request, match, max_tokens):
-            rows = self._rows_of(match.rows.blocks, match.num_rows) if match.rows else ()
             start = min(max(saved.num_tokens, num_pulled), max_tokens)
-            return ExpectedStart(start, rows, True, saved.key)
+            return ExpectedStart(start, self._shared_rows(match), True, saved.key, saved.key)
         if self._has_states and not is_pulling:
-            blocks = match.resumable.blocks if match.resumable else ()
-            return ExpectedStart(match.num_resumable_tokens, blocks, False)
-        rows = self._rows_of(match.rows.blocks, match.num_rows) if match.rows else ()
-        return ExpectedStart(num_pulled if is_pulling else match.num_rows, rows, is_pulling)
+            if found := match.resumable:
+                return ExpectedStart(found.num_tokens, found.blocks, False, resume_key=found.key)
+            return ExpectedStart(0, (), False)
+        if is_pulling:
+            return ExpectedStart(num_pulled, self._shared_rows(match), True)
+        key = match.rows.key if match.rows and match.num_rows else b""
+        return ExpectedStart(match.num_rows, self._shared_rows(match), False, resume_key=key)
+
+    def set_awaited(self, keys: Collection[bytes]) -> None:
+        """The `resume_key`s of the requests that do not start in this step."""
+        self.host.set_awaited(keys)
 
     def start_reload(self, request_id: str, key: bytes) -> None:
         """For an admitted request's `reload_key`. It may do nothing yet: ask again next step."""
@@ -447,6 +455,9 @@ class SnapshotManager:
             else:
                 self.refuse_offer(lease_id, "no room to reload the snapshot")
             del self._exports[lease_id]
+
+    def _shared_rows(self, match: Match) -> BlockIds:
+        return self._rows_of(match.rows.blocks, match.num_rows) if match.rows else ()
 
     def _rows_of(self, blocks: BlockIds, num_tokens: int) -> BlockIds:
         """The pages of a snapshot's first tokens, without its state."""

@@ -54,3 +54,14 @@ def test_a_loose_rung_costs_no_pass_and_outlasts_its_turn(rig):
         assert sum(count > 1 for (count,) in steps) == 1
         history = history + result.tokens
     assert [length for length, reason in rig.parked() if reason == "interval"] == [145]
+
+
+def test_a_waiting_turn_keeps_its_snapshot_while_urgent_prompts_fill_the_cache(rig):
+    salt, prompt = fresh_salt(), prompt_of(100)
+    turn = prompt + rig.run(ask(prompt, salt)).tokens + prompt_of(20)
+    rig.shrink_to(19)
+    urgent = [ask(prompt_of(200, seed), max_tokens=1) for seed in range(1, 9)]
+    for submit in urgent:
+        submit.request.priority = -1
+    *_, resumed = rig.run(*urgent, ask(turn, salt))
+    assert resumed.cached == 105

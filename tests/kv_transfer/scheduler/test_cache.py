@@ -165,3 +165,14 @@ def test_cuts_lie_inside_the_prompt_and_before_its_last_token(
 def test_the_ladder_has_a_few_rungs_that_stay_put_as_a_prompt_grows(length, step):
     rungs = sorted(plan_cuts(length, [], 0, ladder_min_tokens=256))[:-1]
     assert rungs == (list(range(step, length, step)) if step else [])
+
+
+def test_what_a_request_waits_for_goes_last_even_if_its_session_has_moved_on():
+    parking = Parking()
+    awaited, *others = (parking.park([number] * 100 * number) for number in (1, 2, 3))
+    parking.cache.supersede(awaited.keys, 100)
+    parking.cache.set_awaited({awaited.key, b"not parked"})
+    parking.cache.supersede(awaited.keys, 100)
+    assert parking.evict_one() in others
+    parking.cache.set_awaited(())
+    assert parking.evict_one() is awaited

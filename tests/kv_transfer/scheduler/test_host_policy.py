@@ -149,3 +149,20 @@ def test_only_a_tier_that_the_transport_reaches_is_lent(protocol, setting, is_le
     worker = Worker(SESSION_BLOCKS, SESSION_BLOCKS, config=config)
     saved = worker.tier.cache.get(worker.add_session(0))
     assert bool(worker.tier.lend(saved, may_repeat=True)) == is_lent
+
+
+@pytest.mark.parametrize("num_before", [1, 4, 6])
+def test_what_a_request_waits_for_outlasts_any_number_of_new_sessions(num_before):
+    """At first it is in both tiers, and later only in the host's."""
+    worker = Worker(4 * SESSION_BLOCKS, 3 * SESSION_BLOCKS)
+    key, *_ = [worker.add_session(number) for number in range(num_before)]
+    key = key if num_before < 6 else next(iter(worker.tier.cache)).key
+    worker.tier.set_awaited({key})
+    for number in range(10, 30):
+        worker.add_session(number)
+    assert worker.cache.get(key) or worker.tier.cache.get(key)
+    worker.tier.set_awaited(())
+    for number in range(30, 50):
+        worker.add_session(number)
+    assert not (worker.cache.get(key) or worker.tier.cache.get(key))
+    assert worker.tier.slots.num_unpinned == worker.tier.slots.num_slots
