@@ -5,6 +5,11 @@ import pytest
 from tests.support.cluster import Cluster
 from tests.support.groups import end_group, for_group
 
+# These need the most memory, so they take turns in one process.
+_LARGE = ("test_ray", "test_containers", "test_chaos", "test_extreme_sampling", "test_live_cluster")
+# Beside the largest runs one that is long and small.
+_FIRST = (*_LARGE, "test_soft_roce")
+
 
 def pytest_configure():
     """A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt."""
@@ -13,12 +18,13 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    groups = {}
+    groups = {name: [] for name in _FIRST}
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.engine)
-        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
-        groups.setdefault(_group_of(item), []).append(item)
+        name = _group_of(item)
+        item.add_marker(pytest.mark.xdist_group("large" if name in _LARGE else name))
+        groups.setdefault(name, []).append(item)
     items[:] = [item for group in groups.values() for item in group]
 
 
@@ -36,8 +42,8 @@ def _group_of(item):
     """Tests that share engines run together in one process, so that those are started once."""
     if "cluster" in item.fixturenames:
         return "cluster"
-    has_shared_fixtures = item.path.with_name("conftest.py").exists()
-    return item.path.parent.name if has_shared_fixtures else item.path.stem
+    is_sharing = {"shared_rig", "scripted"}.intersection(item.fixturenames)
+    return item.path.parent.name if is_sharing else item.path.stem
 
 
 @pytest.fixture

@@ -12,13 +12,14 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import NoReturn
 
 from baton import cli
 from baton.launch.vllm_adapter.preload import import_vllm
-from cluster_api.exits import exit_now
+from cluster_api.exits import end_with_parent, exit_now
 from cluster_api.heap import permanent_objects
 from k3_cpu.plugin import has_gpu
 
@@ -50,27 +51,12 @@ def can_fork(arguments: Sequence[str], environment: Mapping[str, str]) -> bool:
 class ForkedProcess:
     """The part of `subprocess.Popen` that a supervisor uses. It leads a session of its own."""
 
-    def __init__(
-        self,
-        arguments: Sequence[str],
-        environment: Mapping[str, str],
-        log: Path,
-        prepare: Callable[[], object],
-    ) -> None:
+    def __init__(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self.returncode: int | None = None
         sys.stdout.flush()
         self.pid = os.fork()
-        if self.pid:
-            return
-        status = 1
-        try:
-            prepare()
-            _detach(log)
-            status = _run(arguments, environment)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            exit_now(status)
+        if not self.pid:
+            become_command(arguments, environment, log)
 
     def poll(self) -> int | None:
         if self.returncode is None:
@@ -85,6 +71,19 @@ class ForkedProcess:
                 raise subprocess.TimeoutExpired("baton", timeout)
             time.sleep(0.02)
         return returncode
+
+
+def become_command(arguments: Sequence[str], environment: Mapping[str, str], log: Path) -> NoReturn:
+    """For a process that has just been forked. It ends with its parent."""
+    status = 1
+    try:
+        end_with_parent()
+        _detach(log)
+        status = _run(arguments, environment)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        exit_now(status)
 
 
 def _detach(log: Path) -> None:

@@ -16,7 +16,7 @@ import psutil
 from baton.cli import ERROR_PREFIX
 from baton.launch.forking import ForkedProcess, can_fork
 from baton.launch.supervisor import Supervised
-from cluster_api.exits import PARENT_VARIABLE, end_with_parent
+from cluster_api.exits import PARENT_VARIABLE
 
 _MAX_BACKOFF_SECONDS = 30.0
 _ERROR_LINE = re.compile(r"(Error|Exception|error)(:|$)")
@@ -39,23 +39,23 @@ class ChildProcess(Supervised):
     process: "subprocess.Popen[bytes] | ForkedProcess | None" = None
 
     def _launch(self) -> None:
-        if can_fork(self.arguments, self.environment):
-            self.process = ForkedProcess(
-                self.arguments, self.environment, self.log, end_with_parent
-            )
-        else:
-            with self.log.open("ab") as log:
-                self.process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "baton", *self.arguments],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=subprocess.STDOUT,
-                    env={**os.environ, **self.environment, PARENT_VARIABLE: str(os.getpid())},
-                    start_new_session=True,  # its ranks share its group; Ctrl-C reaches only us
-                )
+        self.process = self._create()
         draft = self.log.with_suffix(".new")  # so that no reader finds the file empty
         draft.write_text(str(self.process.pid))
         draft.replace(self.log.with_suffix(".pid"))
+
+    def _create(self) -> "subprocess.Popen[bytes] | ForkedProcess":
+        if can_fork(self.arguments, self.environment):
+            return ForkedProcess(self.arguments, self.environment, self.log)
+        with self.log.open("ab") as log:
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", "baton", *self.arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, **self.environment, PARENT_VARIABLE: str(os.getpid())},
+                start_new_session=True,  # its ranks share its group; Ctrl-C reaches only us
+            )
 
     @property
     def has_exited(self) -> bool:

@@ -3,7 +3,7 @@ import json
 import psutil
 
 from tests.support.answers import assert_same, complete, prompt_of
-from tests.support.cluster import START_SECONDS, Cluster, wait_for
+from tests.support.cluster import SMALL_CACHE, START_SECONDS, Cluster, wait_for
 from tests.support.own_network import in_own_network
 from tests.support.ray_cluster import RayCluster
 
@@ -11,7 +11,7 @@ NUM_TOKENS = 100
 # A node has room for one decode worker and for half of the prefill worker, whose ranks therefore
 # span both. The router wants one decode worker more than there is room for.
 SETTINGS = {
-    "vllm_args": ["--max-model-len=4096", "--kv-cache-memory-bytes=268435456"],
+    "vllm_args": SMALL_CACHE,
     "prefill": {"vllm_args": ["--tensor-parallel-size=2", "--distributed-executor-backend=ray"]},
     "decode": {"count": 2},
     "ray": {"prefill_resources": {"prefill": 1}, "decode_resources": {"decode": 1}},

@@ -1,12 +1,12 @@
 import pytest
 
 from tests.faults.rig import FaultRig
+from tests.support.groups import for_group
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture
 def shared_rig(tmp_path_factory):
-    with FaultRig(tmp_path_factory.mktemp("rig")) as running:
-        yield running
+    return for_group(lambda: FaultRig(tmp_path_factory.mktemp("rig")))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from baton.chaos.streams import RecordedStream, find_difference
 from baton.launch.process import is_alive
 from kv_transfer.pool.names import MARKER
 from tests.support.answers import complete, fresh_salt, prompt_of
-from tests.support.cluster import HOST, Cluster, free_port, freeze, wait_for
+from tests.support.cluster import HOST, SMALL_CACHE, Cluster, free_port, freeze, wait_for
 from tests.support.programs import REPOSITORY
 from tests.support.store import names_in
 
@@ -33,11 +33,7 @@ class FaultRig(Cluster):
             "transfer.lease_seconds": LEASE_SECONDS,
             "pool.idle_seconds": 0.5,
         }
-        flags = [
-            "--max-model-len=4096",
-            f"--kv-cache-memory-bytes={256 << 20}",
-            "--worker-extension-cls=tests.faults.sabotage.Extension",
-        ]
+        flags = [*SMALL_CACHE, "--worker-extension-cls=tests.faults.sabotage.Extension"]
         own = [f"--set={name}={value}" for name, value in settings.items()]
         super().__init__(folder, "--decode=2", *own, "--", *flags)
         self.grpc_address, self.orders = f"{HOST}:{first}", folder / "orders"

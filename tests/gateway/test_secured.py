@@ -10,7 +10,7 @@ import pytest
 from baton.launch.process import stop_all
 from tests.support.answers import prompt_of
 from tests.support.certificates import write_certificate
-from tests.support.cluster import HOST, START_SECONDS, component, free_port, wait_for
+from tests.support.cluster import HOST, SMALL_CACHE, START_SECONDS, component, free_port, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -35,7 +35,7 @@ def secured(tmp_path_factory):
         return [psutil.Process(s.pid) for s in sockets if s.laddr.port == port and s.pid]
 
     with (
-        component(folder, "up", *arguments) as up,
+        component(folder, "up", *arguments, "--", *SMALL_CACHE) as up,
         httpx.Client(timeout=120, trust_env=False, **options) as http,
     ):
 

@@ -56,7 +56,7 @@ def under_load(cluster):
 
     def ask(route):
         generator = random.Random(route)
-        while not stop.is_set():
+        while not stop.wait(0 if has_gpu() else 2):  # a CPU has little to spare
             length = generator.randrange(20, 1500 if has_gpu() else 100)
             complete(cluster, prompt_of(length), route, max_tokens=generator.randrange(30, 120))
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import SMALL_CACHE, Cluster
 
 pytestmark = pytest.mark.engine
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,7 +21,7 @@ def greedy_tokens_of_transformers(max_tokens):
 
 def test_a_trained_model_answers_through_a_handoff_as_transformers_does(tmp_path):
     body = {"messages": MESSAGES, "temperature": 0, "max_tokens": 24, "return_token_ids": True}
-    with Cluster(tmp_path, f"--model={MODEL}") as cluster:
+    with Cluster(tmp_path, f"--model={MODEL}", "--", *SMALL_CACHE) as cluster:
         reply = cluster.http.post(
             "/v1/chat/completions",
             json={"model": MODEL, **body},

@@ -13,7 +13,7 @@ import yaml
 
 from tests.support.answers import assert_same, complete, fresh_salt, prompt_of
 from tests.support.browser import browser_page, open_dashboard
-from tests.support.cluster import Cluster, free_port, wait_for
+from tests.support.cluster import SMALL_CACHE, Cluster, free_port, wait_for
 from tests.support.collector import collector
 from tests.support.programs import REPOSITORY, program
 
@@ -24,7 +24,7 @@ RULES = REPOSITORY / "deploy/alerts/baton.rules.yaml"
 SETTINGS = {
     "security": {"tenants": {"team-a": {"keys": [KEY]}}, "admin_key": ADMIN_KEY},
     # One profile for both roles, whose batch a few streams fill.
-    "vllm_args": ["--max-num-seqs=4", "--max-num-batched-tokens=512"],
+    "vllm_args": ["--max-num-seqs=4", "--max-num-batched-tokens=512", *SMALL_CACHE],
     # Out of the way, but set, so that they are exported.
     "admission": {"first_token_seconds": 600, "inter_token_seconds": 60},
     "autoscale": {

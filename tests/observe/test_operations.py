@@ -23,7 +23,15 @@ from cluster_api.proto.router_pb2_grpc import RouterStub
 from tests.support.agents import events_of
 from tests.support.answers import prompt_of
 from tests.support.browser import browser_page, open_dashboard
-from tests.support.cluster import HOST, START_SECONDS, baton, component, free_port, wait_for
+from tests.support.cluster import (
+    HOST,
+    SMALL_CACHE,
+    START_SECONDS,
+    baton,
+    component,
+    free_port,
+    wait_for,
+)
 from tests.support.usage import logged, tenant_tokens
 
 pytestmark = pytest.mark.engine
@@ -52,7 +60,7 @@ def site(tmp_path_factory):
     file, log, url = folder / "config.json", folder / "up.log", f"http://{HOST}:{port}"
     file.write_text(settings(folder, "red"))
     flags = f"--config={file}", f"--port={port}", f"--log-dir={folder}"
-    flags += "--", "--response-role=agent"
+    flags += "--", "--response-role=agent", *SMALL_CACHE
     command = [sys.executable, "-c", IN_TERMINAL, os.ttyname(terminal), "up", *flags]
     # Without keep-alive, so that requests spread over the gateway's processes.
     headers = {"x-api-key": "red-key", "connection": "close"}
@@ -187,8 +195,10 @@ def test_the_dashboard_shows_every_part_and_miss_reasons_at_any_width(site, widt
         open_dashboard(page, site.url, "admin-key")
         assert page.locator(".part").count() >= 4
         assert "new_tokens" in page.locator("td.miss").all_inner_texts()
-        boxes = [each.bounding_box() for each in page.locator("tr:first-child td, .part").all()]
-        assert max(box["x"] + box["width"] for box in boxes) <= width and page.problems == []
+        # In one call, since the page replaces its rows every second.
+        edges = "all => all.map(each => each.getBoundingClientRect().right)"
+        rights = page.eval_on_selector_all("tr:first-child td, .part", edges)
+        assert 0 < max(rights) <= width and page.problems == []
 
 
 def test_grpc_calls_count_on_the_router_for_the_admin_alone(site):

@@ -12,10 +12,12 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.launch.local import free_ports
-from baton.launch.process import ChildProcess, stop_all
+from baton.launch.process import stop_all
+from tests.support.forks import QuickChild
 
 HOST = "127.0.0.1"
 START_SECONDS = 240
+SMALL_CACHE = "--max-model-len=4096", f"--kv-cache-memory-bytes={256 << 20}"
 
 
 def wait_for(condition, seconds=30, what="the condition"):
@@ -51,7 +53,7 @@ def baton(*arguments, **options):
 @contextmanager
 def component(folder, name, *arguments, environment=None):
     """One `baton ARGUMENTS` process with its log in `folder`. It does not wait for the start."""
-    child = ChildProcess(name, list(map(str, arguments)), folder / f"{name}.log", environment or {})
+    child = QuickChild(name, list(map(str, arguments)), folder / f"{name}.log", environment or {})
     child.environment = {"OMP_NUM_THREADS": "1", **child.environment}
     child.start()
     try:
@@ -69,7 +71,7 @@ class Cluster:
         headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
         own = ["up", f"--port={self.port}", f"--log-dir={folder}", *map(str, arguments)]
-        self.launcher = ChildProcess("up", own, folder / "up.log")
+        self.launcher = QuickChild("up", own, folder / "up.log")
 
     def __enter__(self):
         self.launcher.start()

@@ -4,7 +4,6 @@ It runs in a process of its own, since vLLM changes global state. `open_rig` giv
 methods are those of `EngineRig`. A handoff goes from the engine to itself, over Mooncake.
 """
 
-import multiprocessing
 import os
 import secrets
 import signal
@@ -19,6 +18,7 @@ from cluster_api.keys import PrefixKeys, pack_tokens
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.worker_pb2 import Submit
 from kv_transfer.kinds import STATE
+from tests.support.forks import FORKS, use_environment
 
 _rig = None
 
@@ -296,7 +296,7 @@ class _Proxy:
 
 @contextmanager
 def open_rig(settings, flags):
-    executor = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    executor = ProcessPoolExecutor(1, FORKS, use_environment, [dict(os.environ)])
     pid = executor.submit(os.getpid).result()
     try:
         executor.submit(_create, settings, flags).result()
