@@ -24,7 +24,8 @@ from tests.support.programs import REPOSITORY, program, unavailable
 
 NODE = "10.99.0.1"
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/share", "/bin", "/lib", "/lib64", "/etc/ssl")
-_IMAGE = (*_SYSTEM, "/etc/ld.so.cache", "/etc/alternatives", sys.base_prefix, sys.prefix)
+_PYTHON = (f"{sys.base_prefix}/bin", f"{sys.base_prefix}/lib", sys.prefix)
+_IMAGE = (*_SYSTEM, "/etc/ld.so.cache", "/etc/alternatives", *_PYTHON)
 _IMAGE_ENVIRONMENT = {
     "PATH": f"{sys.prefix}/bin:/usr/bin:/bin",
     "PYTHONPATH": str(REPOSITORY),
