@@ -1,6 +1,7 @@
 BIN := .venv/bin
 # `make run ARGS="--decode 2"`, `make test ARGS="-k parity"`.
 ARGS ?=
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: run setup test test-logic lint proto constraints docs
 
@@ -12,10 +13,10 @@ setup:
 
 test: setup
 	@scripts/setup-test-tools
-	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-logic: setup
-	$(BIN)/pytest -m "not engine" $(ARGS)
+	$(PYTEST) -m "not engine" $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
