@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from cluster_api.access import Access
 from cluster_api.channels import open_server
 from cluster_api.config import Config
-from cluster_api.heap import collect_seldom
+from cluster_api.heap import collect_seldom, short_collections
 from cluster_api.proto import router_pb2
 from cluster_api.proto.router_pb2_grpc import add_RouterServicer_to_server
 from cluster_api.reload import ConfigReloader
@@ -72,7 +72,7 @@ async def run_router(reloader: ConfigReloader) -> None:
     roll_calls = asyncio.create_task(roster.keep_current())
     logger.info("serving on port %d", config.router_port)
 
-    statuses, was_ready = health_pb2.HealthCheckResponse, None
+    statuses, was_ready, collections = health_pb2.HealthCheckResponse, None, short_collections()
     while not stopping.is_set():
         now = time.monotonic()
         reloader.poll(now)
@@ -80,6 +80,8 @@ async def run_router(reloader: ConfigReloader) -> None:
         monitor.tick(now, dispatcher.num_queued)
         await asyncio.sleep(0)  # with hundreds of workers, each part takes milliseconds
         autoscaler.tick(now, monitor.num_arrived, monitor.num_refused, dispatcher.num_queued)
+        await asyncio.sleep(0)
+        next(collections)
         await asyncio.sleep(0)
         advance_drains(fleet)
         service.versions.publish()
