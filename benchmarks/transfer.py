@@ -2,7 +2,7 @@
 
     python -m benchmarks.transfer [--tokens N] [--set transfer.lanes=4]
 
-The source is another process. The snapshot has K3's shapes, for the layers of `k3-slice`.
+The source is another process. The snapshot has K3's shapes and depth.
 """
 
 import argparse
@@ -16,10 +16,10 @@ from multiprocessing.connection import Connection
 import torch
 
 from baton.commands.options import read_config
+from benchmarks.pool_store import k3_layout
 from cluster_api.config.transfer import TransferConfig
 from cluster_api.proto.snapshot_pb2 import BlockGroup, Offer
-from kv_transfer.kinds import ROWS, STATE
-from kv_transfer.layout import Layout, Region
+from kv_transfer.kinds import STATE
 from kv_transfer.messages import PullJob
 from kv_transfer.mooncake.transport import MooncakeTransport
 from kv_transfer.worker.memory import CacheMemory
@@ -29,13 +29,7 @@ from kv_transfer.worker.reads import SnapshotRead, plan_reads
 
 HOST, KEY, BLOCK_TOKENS = "127.0.0.1", bytes(16), 5760
 DEVICE = torch.device("cuda", 0) if torch.cuda.device_count() else torch.device("cpu")
-KDA = [*[("conv", "bfloat16", 768)] * 3, ("recurrent", "float32", 65536)]
-LAYOUT = Layout(
-    (
-        *(Region(name, STATE, dtype, 96, size) for name, dtype, size in KDA * 6),
-        *[Region("mla", ROWS, "bfloat16", 1, 1152)] * 2,
-    )
-)
+LAYOUT = k3_layout()
 
 
 class UncheckedPull(PeerPull):
@@ -116,7 +110,7 @@ def measure(config: TransferConfig, offer: Offer, repeats: int) -> dict[str, obj
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=100_000)
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--set", action="append", default=[])
     options = parser.parse_args()
     config = read_config(None, options.set, {}).transfer
