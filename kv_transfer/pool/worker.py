@@ -21,6 +21,7 @@ from kv_transfer.pool.objects import StoreOutcome
 from kv_transfer.pool.packing import Objects, Packing, Pieces, Window, fit_window_bytes
 from kv_transfer.pool.parts import names_for
 from kv_transfer.pool.sources import OpenWrites, WriteSource
+from kv_transfer.worker.device_events import finish_queued_work, record_event
 from kv_transfer.worker.exchange import SharedPull
 from kv_transfer.worker.host_copies import HostCopier
 from kv_transfer.worker.links import RankLinkError, RankLinks
@@ -80,7 +81,7 @@ class PoolWorker:
     def submit(self, jobs: Iterable[PoolJob]) -> None:
         """From the model's thread, once the step that completes their blocks is queued."""
         for job in jobs:
-            queued = self._record_event()
+            queued = record_event(self.memory.device)
             if isinstance(job, PoolWrite):
                 self._writes.add(WriteSource(job, queued, self.memory, self._host_copier))
             self._jobs.put((job, queued))
@@ -127,15 +128,7 @@ class PoolWorker:
         self._scatter(self._packing.window_of(objects, job.blocks), staged)
 
     def finish_device_work(self) -> None:
-        if event := self._record_event():
-            event.synchronize()
-
-    def _record_event(self) -> "torch.cuda.Event | None":
-        if not self._on_gpu:
-            return None
-        event = torch.cuda.Event(blocking=True)  # waiting for it leaves the core free
-        event.record()
-        return event
+        finish_queued_work(self.memory.device)
 
     def _work(self) -> None:
         if self._on_gpu:

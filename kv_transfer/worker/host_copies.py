@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kv_transfer.layout import Table
 from kv_transfer.messages import BlockCopy, HostJob, HostReport
+from kv_transfer.worker.device_events import finish_queued_work, record_event
 from kv_transfer.worker.host_memory import HostMemory
 from kv_transfer.worker.memory import CacheMemory
 from kv_transfer.worker.runs import Runs
@@ -48,7 +49,7 @@ class HostCopier:
     ) -> None:
         self._cache, self.host = cache, host
         self._batch_copy, self._on_progress = batch_copy, on_progress
-        self._on_gpu = cache.device.type == "cuda"
+        self._device = cache.device
         self._reports: queue.SimpleQueue[HostReport] = queue.SimpleQueue()
         self._queues: dict[bool, _Queue] = {True: queue.SimpleQueue(), False: queue.SimpleQueue()}
         for jobs in self._queues.values():
@@ -59,7 +60,7 @@ class HostCopier:
     def submit(self, jobs: Iterable[HostJob]) -> None:
         """They start once the GPU has done all that the calling thread has queued."""
         for job in jobs:
-            self._queues[job.is_save].put((job, self._record_event()))
+            self._queues[job.is_save].put((job, record_event(self._device)))
 
     def take_reports(self) -> list[HostReport]:
         return [self._reports.get() for _ in range(self._reports.qsize())]
@@ -78,7 +79,7 @@ class HostCopier:
             try:
                 if queued is not None:
                     if stream is None:
-                        torch.cuda.set_device(self._cache.device)
+                        torch.cuda.set_device(self._device)
                         stream = torch.cuda.Stream(priority=0 if job.is_save else -1)
                         torch.cuda.set_stream(stream)
                     queued.synchronize()
@@ -144,7 +145,7 @@ class HostCopier:
 
     def _copy(self, sources: Table, targets: Table, sizes: Table, is_save: bool) -> None:
         """Returns when the bytes have arrived."""
-        if not (self._on_gpu and len(sizes)):
+        if not (self._device.type == "cuda" and len(sizes)):
             for source, target, size in np.stack([sources, targets, sizes], 1).tolist():
                 ctypes.memmove(target, source, size)
             return
@@ -154,17 +155,6 @@ class HostCopier:
             for batch in np.split(np.stack([sources, targets, sizes]), edges, axis=1):
                 self._batch_copy(*(torch.from_numpy(row.copy()) for row in batch))
                 if is_save:
-                    self._finish_device_work()
+                    finish_queued_work(self._device)
         finally:
-            self._finish_device_work()
-
-    def _finish_device_work(self) -> None:
-        if event := self._record_event():
-            event.synchronize()
-
-    def _record_event(self) -> "torch.cuda.Event | None":
-        if not self._on_gpu:
-            return None
-        event = torch.cuda.Event(blocking=True)  # waiting for it leaves the core free
-        event.record()
-        return event
+            finish_queued_work(self._device)
