@@ -6,7 +6,14 @@ from tests.support.cluster import Cluster
 from tests.support.groups import end_group, for_group
 
 # These need the most memory, so they take turns in one process.
-_LARGE = ("test_ray", "test_extreme_sampling", "test_containers", "test_chaos", "test_live_cluster")
+_LARGE = (
+    "test_ray",
+    "test_live_cluster",
+    "test_extreme_sampling",
+    "test_containers",
+    "test_chaos",
+    "cluster",
+)
 # Beside the largest runs one that is long and small.
 _FIRST = (*_LARGE, "test_soft_roce")
 

@@ -1,5 +1,7 @@
 import json
+from contextlib import suppress
 
+import httpx
 import psutil
 
 from tests.support.answers import assert_same, complete, prompt_of
@@ -26,6 +28,11 @@ def decoders_on(ray, node, cluster):
 
 def wait_to_hear(cluster, news):
     wait_for(lambda: news in cluster.launcher.log.read_text(), 120, news)
+
+
+def count_failovers(cluster):
+    with suppress(httpx.TransportError):  # the prefill worker, which lost a rank, is ending
+        return cluster.metric("baton_failovers_total")
 
 
 def stream(cluster, prompt, num_tokens):
@@ -66,7 +73,7 @@ def test_two_nodes_serve_and_keep_serving_when_one_is_killed(tmp_path):
             tokens = [before, *streams[-1]]
             for one in streams:
                 one.close()
-            assert cluster.metric("baton_failovers_total") >= 1
+            assert wait_for(lambda: count_failovers(cluster)) >= 1
 
             third = ray.add_node(2, gpus=2, decode=2)
             wait_to_hear(cluster, "Restarting after an exit: prefill-0")

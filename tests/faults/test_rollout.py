@@ -92,6 +92,7 @@ def test_a_rollout_to_a_tenth_and_to_all_and_back_fails_nothing_and_moves_no_ses
             router = rig.pid("router")
             rig.strike("router")
             wait_for(lambda: rig.pid("router") != router and len(rig.view()) == 3)
+            wait_for(lambda: rig.http.get(PATH).is_success, what="the gateway's link to it")
             assert shares() == {old: 0, NEW: 100}
             assert phase("restarted", 2) == [NEW] * 2
             shown = json.loads(command("--rollback", "--json"))["versions"]

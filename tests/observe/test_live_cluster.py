@@ -23,13 +23,14 @@ KEY, ADMIN_KEY = "tenant-key", "admin-key"
 RULES = REPOSITORY / "deploy/alerts/baton.rules.yaml"
 SETTINGS = {
     "security": {"tenants": {"team-a": {"keys": [KEY]}}, "admin_key": ADMIN_KEY},
-    # One profile for both roles, whose batch a few streams fill.
-    "vllm_args": ["--max-num-seqs=4", "--max-num-batched-tokens=512", *SMALL_CACHE],
+    # One profile for both roles, whose batch a few streams fill. Its steps must stay shorter than
+    # the autoscaler's window on a busy machine, or the demand would swing.
+    "vllm_args": ["--max-num-seqs=4", "--max-num-batched-tokens=128", *SMALL_CACHE],
     # Out of the way, but set, so that they are exported.
     "admission": {"first_token_seconds": 600, "inter_token_seconds": 60},
     "autoscale": {
         "change_roles": True,
-        "window_seconds": 1,
+        "window_seconds": 3,
         "up_seconds": 1,
         "role_change_seconds": 2,
     },
