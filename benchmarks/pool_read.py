@@ -99,7 +99,7 @@ def main() -> None:
         while not (reports := pool.take_reports()):
             time.sleep(0.05)
         assert not reports[0].error, reports
-        written = memory.seal("", blocks, range(num_tokens), end.key)
+        written = memory.seal("", blocks, range(num_tokens), end.key).finish()
         for view in memory.views:
             view.zero_()
         pool.finish_device_work()
@@ -114,7 +114,7 @@ def main() -> None:
             [timed(pool.read, job, lambda: True), *(timed(read_raw, n) for n in RAW_THREADS)]
             for _ in range(1 + options.rounds)
         ]
-        assert memory.seal("", blocks, range(num_tokens), end.key) == written
+        assert memory.seal("", blocks, range(num_tokens), end.key).finish() == written
         pool.client.close()
     ours, *raw = (
         num_bytes / statistics.median(each) / 1e9 for each in zip(*rounds[1:], strict=True)

@@ -61,7 +61,7 @@ def serve(config: TransferConfig, num_tokens: int, peer: Connection) -> None:
         transport.register(address, num_bytes)
     offer = Offer(key=KEY, num_tokens=num_tokens, end_row=num_tokens)
     offer.groups.extend(BlockGroup(block_size=BLOCK_TOKENS, block_ids=ids) for ids in blocks)
-    offer.shards.append(memory.seal(transport.endpoint, blocks, range(num_tokens), KEY))
+    offer.shards.append(memory.seal(transport.endpoint, blocks, range(num_tokens), KEY).finish())
     peer.send_bytes(offer.SerializeToString())
     peer.recv_bytes()
 
@@ -87,7 +87,7 @@ def measure(config: TransferConfig, offer: Offer, repeats: int) -> dict[str, obj
         "raw": lambda: raw.read(offer.shards[0].endpoint, target.data_ptr(), pieces),
         "pull": lambda: pull(PeerPull),
         "unchecked_pull": lambda: pull(UncheckedPull),
-        "sender_checksums": lambda: memory.seal("", blocks, tokens, KEY),
+        "sender_checksums": lambda: memory.seal("", blocks, tokens, KEY).finish(),
     }
     times: dict[str, list[float]] = {name: [] for name in actions}
     for _ in range(2 + repeats):

@@ -1,7 +1,7 @@
 """The attempts in one engine, and whose reports their outputs go to."""
 
 from cluster_api.proto import generation_pb2 as pb
-from cluster_api.proto.worker_pb2 import PullResult
+from cluster_api.proto.worker_pb2 import Export, PullResult
 from cluster_api.tokens import is_bare
 from engine_host import metrics
 from engine_host.engine import InferenceEngine
@@ -77,6 +77,10 @@ class EngineAttempts:
             attempt.trace.on_pull(result)
             if result.is_given_up:
                 self.abort(result.attempt_id)
+
+    def deliver_wanted_rows(self, wanted: Export) -> None:
+        if attempt := self._attempts.get(wanted.lease_id):
+            attempt.session.report.wanted_rows.append(wanted)
 
     def _is_too_long(self, attempt: EngineAttempt) -> bool:
         """Whether computing what its pull did not bring would hold up the streams here."""

@@ -123,10 +123,13 @@ class EngineHost:
             case "suspend":
                 self.attempts.suspend(command.suspend)
             case "export":
-                lease_id = command.export.lease_id
+                export, lease_id = command.export, command.export.lease_id
                 session.lease_ids.add(lease_id)
-                if not self._snapshots.offer_parked(lease_id, command.export.key):
+                if not self._snapshots.offer_parked(lease_id, export.key, export.num_held_rows):
                     self._snapshots.refuse_offer(lease_id, "the snapshot was evicted")
+            case "offer_earlier":
+                wanted = command.offer_earlier
+                self._snapshots.offers.offer_earlier(wanted.lease_id, wanted.num_held_rows)
             case "reload":
                 self._snapshots.reload_ahead(command.reload)
             case "release":
@@ -220,6 +223,8 @@ class EngineHost:
     def _collect_transfers(self) -> None:
         for result in self._snapshots.take_pull_results():
             self.attempts.deliver_pull(result)
+        for wanted in self._snapshots.pulls.take_wanted_rows():
+            self.attempts.deliver_wanted_rows(wanted)
         for offer in self._snapshots.take_offers():
             for session in self._sessions:
                 if offer.lease_id in session.lease_ids:

@@ -1,8 +1,8 @@
 """What the scheduler asks of each rank in one step, and what the rank answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cluster_api.proto.snapshot_pb2 import Offer, Shard
 from cluster_api.state_writes import StateWrite
@@ -139,9 +139,20 @@ class RankJobs:
     """By lease, the blocks of those `seals` that are in the host tier."""
 
 
+@dataclass(frozen=True)
+class LateShard:
+    """A shard whose checksums the GPU has queued. They are awaited with the step's own output."""
+
+    finish: Callable[[], Shard]
+
+    def __reduce__(self) -> Any:
+        """Another process gets the shard itself."""
+        return self.finish().__reduce__()
+
+
 @dataclass
 class RankResults:
-    shards: list[tuple[str, int, int, Shard]] = field(default_factory=list)
+    shards: list[tuple[str, int, int, Shard | LateShard]] = field(default_factory=list)
     """The lease, the part's first row and the rank, with that rank's shard."""
     pulls: list[PullReport] = field(default_factory=list)
     pool: list[PoolReport] = field(default_factory=list)

@@ -12,8 +12,8 @@ from kv_transfer.scheduler.request_state import RequestSnapshotState
 class PrefillRole(SnapshotObserver):
     """Serves the attempts that have an export lease. See `AttemptRole` for its threads.
 
-    Its parts cover every token but the last, in order and once each. It gives no token to the
-    router: the decode worker samples them all.
+    Its parts cover the rows that the decode worker lacks, up to the last token, in order and once
+    each. It gives no token to the router: the decode worker samples them all.
     """
 
     is_streaming = False
@@ -27,8 +27,9 @@ class PrefillRole(SnapshotObserver):
 
     def start(self, attempt: EngineAttempt) -> pb.Output | None:
         request, state = attempt.prepared.request, attempt.prepared.state
-        attempt.session.lease_ids.add(state.export_lease_id)
-        if not self._snapshots.offer_parked(state.export_lease_id, attempt.prepared.prefix_key):
+        lease_id, key = state.export_lease_id, attempt.prepared.prefix_key
+        attempt.session.lease_ids.add(lease_id)
+        if not self._snapshots.offer_parked(lease_id, key, state.next_offered_row):
             self._engine.add_request(request, state)
             return None
         if state.pull is not None:
@@ -43,10 +44,10 @@ class PrefillRole(SnapshotObserver):
         """Offer what this step completes, so that the peer pulls while the rest is computed."""
         num_tokens = request.num_prompt_tokens
         end = min(end, num_tokens)  # speculation pads a one-token chunk
-        rows = range(state.num_offered_rows, end if end == num_tokens else floor_to_chunk(end))
+        rows = range(state.next_offered_row, end if end == num_tokens else floor_to_chunk(end))
         if rows:
             self._snapshots.offer_rows(request.request_id, rows, num_tokens)
-            state.num_offered_rows = rows.stop
+            state.next_offered_row = rows.stop
 
     def suspend(self, attempt: EngineAttempt) -> bool:
         return False

@@ -8,7 +8,7 @@ from cluster_api.keys import pack_tokens
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.router_pb2 import FabricLink
 from cluster_api.proto.snapshot_pb2 import Offer
-from cluster_api.proto.worker_pb2 import PullResult
+from cluster_api.proto.worker_pb2 import Export, PullResult
 from router.request.attempts import RequestAttempts
 from router.scheduling.types import Plan
 from router.workers.fleet import Fleet, WorkerHandle
@@ -80,6 +80,9 @@ class _TestHandoff:
 
     def on_offer(self, offer: Offer) -> None:
         self._attempts.forward_offer(offer)
+
+    def on_wanted_rows(self, wanted: Export) -> None:
+        self._attempts.forward_wanted_rows(wanted)
 
     def on_pull(self, result: PullResult) -> None:
         self._end(result)

@@ -90,6 +90,8 @@ def place(
         has_room=not best.is_full,
         can_start=can_start,
         is_measured=prefill.worker.is_measured,
+        num_first_rows=count_rows(prefill.worker, need),
+        num_decode_rows=count_rows(best.decode, need),
     )
 
 

@@ -198,15 +198,16 @@ class SimulatedWorker:
             self._start(job, job.position)
 
     def make_room(self) -> None:
+        awaited = self.engine.awaited_keys
         for cache in (self._cache, self.host.cache):
-            cache.set_awaited(self.engine.awaited_keys)
+            cache.set_awaited(awaited)
         self.host.save_ahead()
         self.memory.trim()
 
     def on_chunk(self, job: Job) -> None:
         snapshots = job.snapshots
         if lease_id := snapshots.export_lease_id:
-            first, snapshots.num_offered_rows = snapshots.num_offered_rows, job.position
+            first, snapshots.next_offered_row = snapshots.next_offered_row, job.position
             self._report.offers.add(lease_id=lease_id, first_row=first, end_row=job.position)
         elif job.position == job.num_prompt_tokens:
             self._report.outputs.add(request_id=job.id, token_ids=[0], reuse=snapshots.reuse)

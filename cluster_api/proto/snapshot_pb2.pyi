@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 @_typing.final
 class Offer(_message.Message):
     """One part of a leased snapshot. A prefill offers rows as it computes them, so there may be
-    several parts; they cover the rows in order, and the last one carries the recurrent state.
+    several parts; they cover the rows that the receiver lacks, and the last carries the state.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

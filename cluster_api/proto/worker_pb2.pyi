@@ -65,6 +65,7 @@ class Command(_message.Message):
     ROLL_CALL_FIELD_NUMBER: _builtins.int
     ROLLOUT_FIELD_NUMBER: _builtins.int
     RELOAD_FIELD_NUMBER: _builtins.int
+    OFFER_EARLIER_FIELD_NUMBER: _builtins.int
     abort: _builtins.str
     """An attempt's id. Nothing more is reported for it."""
     suspend: _builtins.str
@@ -107,6 +108,10 @@ class Command(_message.Message):
     def rollout(self) -> _rollout_pb2.RolloutRecord:
         """Merge this into the record that the worker keeps for the routers."""
 
+    @_builtins.property
+    def offer_earlier(self) -> Global___Export:
+        """Passed on from a receiver's `wanted_rows`."""
+
     def __init__(
         self,
         *,
@@ -128,12 +133,13 @@ class Command(_message.Message):
         roll_call: _roster_pb2.RollCall | None = ...,
         rollout: _rollout_pb2.RolloutRecord | None = ...,
         reload: _builtins.bytes = ...,
+        offer_earlier: Global___Export | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "reload", b"reload", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "rollout", b"rollout", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "offer_earlier", b"offer_earlier", "purge", b"purge", "release", b"release", "reload", b"reload", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "rollout", b"rollout", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "purge", b"purge", "release", b"release", "reload", b"reload", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "rollout", b"rollout", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "canary", b"canary", "dismiss", b"dismiss", "distrust", b"distrust", "drain", b"drain", "export", b"export", "keep", b"keep", "kind", b"kind", "offer", b"offer", "offer_earlier", b"offer_earlier", "purge", b"purge", "release", b"release", "reload", b"reload", "renew", b"renew", "resync", b"resync", "roll_call", b"roll_call", "rollout", b"rollout", "set_role", b"set_role", "submit", b"submit", "suspend", b"suspend"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust", "keep", "renew", "roll_call", "rollout", "reload"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "abort", "suspend", "export", "release", "offer", "resync", "purge", "set_role", "drain", "dismiss", "canary", "distrust", "keep", "renew", "roll_call", "rollout", "reload", "offer_earlier"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -172,11 +178,14 @@ class Submit(_message.Message):
     ATTEMPT_ID_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
     EXPORT_LEASE_ID_FIELD_NUMBER: _builtins.int
+    NUM_HELD_ROWS_FIELD_NUMBER: _builtins.int
     PULL_FIELD_NUMBER: _builtins.int
     IS_PROBE_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     export_lease_id: _builtins.str
     """If set, compute all tokens but the last, offer them under this lease, and sample nothing."""
+    num_held_rows: _builtins.int
+    """As in Export, for the worker that pulls under that lease."""
     is_probe: _builtins.bool
     """A test of the fabric: it parks nothing, and is in no token count."""
     @_builtins.property
@@ -191,12 +200,13 @@ class Submit(_message.Message):
         attempt_id: _builtins.str = ...,
         request: _generation_pb2.GenerateRequest | None = ...,
         export_lease_id: _builtins.str = ...,
+        num_held_rows: _builtins.int = ...,
         pull: Global___Pull | None = ...,
         is_probe: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pull", b"pull", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "export_lease_id", b"export_lease_id", "is_probe", b"is_probe", "pull", b"pull", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "export_lease_id", b"export_lease_id", "is_probe", b"is_probe", "num_held_rows", b"num_held_rows", "pull", b"pull", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -237,17 +247,21 @@ class Export(_message.Message):
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    NUM_HELD_ROWS_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     key: _builtins.bytes
+    num_held_rows: _builtins.int
+    """The offer may leave out so many rows, which the receiver is thought to hold."""
     def __init__(
         self,
         *,
         lease_id: _builtins.str = ...,
         key: _builtins.bytes = ...,
+        num_held_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "lease_id", b"lease_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "lease_id", b"lease_id", "num_held_rows", b"num_held_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -264,6 +278,7 @@ class Report(_message.Message):
     STORED_FIELD_NUMBER: _builtins.int
     OFFERS_FIELD_NUMBER: _builtins.int
     PULLS_FIELD_NUMBER: _builtins.int
+    WANTED_ROWS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
@@ -301,6 +316,10 @@ class Report(_message.Message):
     def offers(self) -> _containers.RepeatedCompositeFieldContainer[_snapshot_pb2.Offer]: ...
     @_builtins.property
     def pulls(self) -> _containers.RepeatedCompositeFieldContainer[Global___PullResult]: ...
+    @_builtins.property
+    def wanted_rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Export]:
+        """Pulls that hold fewer rows than their offers leave out. These have no `key`."""
+
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.Output]:
         """`request_id` is the attempt's id, and `reuse` counts this worker alone."""
@@ -345,6 +364,7 @@ class Report(_message.Message):
         stored: _abc.Iterable[Global___SnapshotInfo] | None = ...,
         offers: _abc.Iterable[_snapshot_pb2.Offer] | None = ...,
         pulls: _abc.Iterable[Global___PullResult] | None = ...,
+        wanted_rows: _abc.Iterable[Global___Export] | None = ...,
         outputs: _abc.Iterable[_generation_pb2.Output] | None = ...,
         tokens: _generation_pb2.Tokens | None = ...,
         load: Global___Load | None = ...,
@@ -363,7 +383,7 @@ class Report(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "hello", b"hello", "load", b"load", "rollout", b"rollout", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "roll_calls", b"roll_calls", "rollout", b"rollout", "sequence", b"sequence", "step", b"step", "stored", b"stored", "suspects", b"suspects", "tokens", b"tokens", "unpooled", b"unpooled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "roll_calls", b"roll_calls", "rollout", b"rollout", "sequence", b"sequence", "step", b"step", "stored", b"stored", "suspects", b"suspects", "tokens", b"tokens", "unpooled", b"unpooled", "wanted_rows", b"wanted_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

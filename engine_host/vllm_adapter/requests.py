@@ -19,6 +19,7 @@ from engine_host.roles import PreparedRequest, WorkerRoles
 from engine_host.traces import AttemptArrival
 from engine_host.vllm_adapter.engine import VllmEngine
 from engine_host.vllm_adapter.grammars import GrammarCompiler
+from kv_transfer.scheduler.offers import first_offered_row
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import Reason, plan_cuts, plan_rungs
 
@@ -84,6 +85,7 @@ class RequestBuilder:
             rungs=plan_rungs(len(prompt), self._loose_ladder),
             pull=submit.pull if submit.HasField("pull") else None,
             export_lease_id=submit.export_lease_id,
+            next_offered_row=first_offered_row(submit.num_held_rows, plan.num_prompt_tokens),
             is_probe=submit.is_probe,
         )
         if submit.is_probe:  # or testing the fabric would evict sessions

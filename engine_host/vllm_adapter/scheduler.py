@@ -33,6 +33,8 @@ class PolicyScheduler(SnapshotScheduler):
         self._prompts: dict[str, PendingPrompt] = {}
         # vLLM now preempts the last of `running`, whose order is set here.
         self.policy = SchedulingPolicy.FCFS
+        self._ending_steps: list[SchedulerOutput] = []
+        """Those in flight that give a first token, or an offer's last part."""
 
     @property
     def has_observer_work(self) -> bool:
@@ -40,6 +42,18 @@ class PolicyScheduler(SnapshotScheduler):
 
     def has_requests(self) -> bool:
         return bool(super().has_requests()) or self.has_observer_work
+
+    def should_schedule(self) -> bool:
+        """Collect an ending step first, or it would wait out the launch of another prompt's.
+
+        A pipeline needs a step for each stage.
+        """
+        if len(self._ending_steps) >= self.num_stages and any(
+            not state.has_started or self.requests[request_id].is_prefill_chunk
+            for request_id, state in self.snapshots.states.items()
+        ):
+            return False
+        return bool(super().should_schedule())
 
     def schedule(self, *args: Any) -> SchedulerOutput:
         for observer in self.observers:
@@ -61,6 +75,8 @@ class PolicyScheduler(SnapshotScheduler):
             self.snapshots.start_reload(request_id, key)
         output = super().schedule(*args)
         self.tables.unpin(pinned)
+        if self._is_ending(output):
+            self._ending_steps.append(output)
         for observer in self.observers:
             observer.on_scheduled(output.num_scheduled_tokens, output.scheduled_spec_decode_tokens)
         return output
@@ -72,6 +88,7 @@ class PolicyScheduler(SnapshotScheduler):
         return super().get_grammar_bitmask(*args, **kwargs)
 
     def update_from_output(self, output: SchedulerOutput, model_output: Any) -> Any:
+        self._ending_steps = [step for step in self._ending_steps if step is not output]
         for observer in self.observers:
             observer.on_step_ended(output.num_scheduled_tokens)
         batches = super().update_from_output(output, model_output)
@@ -95,6 +112,14 @@ class PolicyScheduler(SnapshotScheduler):
             is_last = granted == prompt.num_remaining_tokens == 1
             num_new_tokens = min(num_new_tokens, granted + is_last * self.num_spec_tokens)
         return super()._mamba_block_aligned_split(request, num_new_tokens, *hits)
+
+    def _is_ending(self, output: SchedulerOutput) -> bool:
+        if any(part.end_row == part.num_tokens for part in output.kv_connector_metadata.jobs.seals):
+            return True
+        if self.parallel_config.data_parallel_size > 1:  # a pause would cost a dummy pass
+            return False
+        computed = (self.requests[i] for i in self._grants if i in output.num_scheduled_tokens)
+        return not all(request.is_prefill_chunk for request in computed)
 
     def _preemption_order(self, request: Request) -> tuple[bool, bool, int, float]:
         """The last goes first: a replay, then the least urgent stream, and never a prompt."""

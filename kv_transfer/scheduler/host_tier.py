@@ -8,10 +8,14 @@ from weakref import WeakSet
 from cluster_api.config import Config
 from kv_transfer.messages import BlockCopy, BlockIds, HostJob, HostReport, RankResults
 from kv_transfer.scheduler import host_metrics as metrics
-from kv_transfer.scheduler.cache import Snapshot, SnapshotCache
+from kv_transfer.scheduler.cache import Match, Snapshot, SnapshotCache
 from kv_transfer.scheduler.host_slots import HostSlots, LentSlots
 from kv_transfer.scheduler.interfaces import BlockTables, CacheSpec
+from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import Reason
+
+# What is reloaded may be evicted again before its request starts.
+_MAX_RELOADS = 3
 
 
 @dataclass
@@ -91,6 +95,27 @@ class HostTier:
         self._awaited_keys = keys
         self._parked.set_awaited(keys)
         self._pin_awaited()
+
+    def find_reload(
+        self, state: RequestSnapshotState, match: Match, max_tokens: int
+    ) -> Snapshot | None:
+        """What it has for a waiting request, beyond that one's `match` in the engine's cache."""
+        if not self.is_used:
+            return None
+        found = self.cache.match(state.keys, max_tokens)
+        num_pulled = state.pull.num_tokens if state.pull else 0
+        has_states = not all(kind.is_prefix for kind in self._tables.kinds)
+        if has_states and num_pulled <= max(found.num_resumable_tokens, match.num_resumable_tokens):
+            is_longer = found.num_resumable_tokens > match.num_resumable_tokens
+            saved = found.resumable if is_longer else None
+        else:  # only rows are of use, and they must be most of what the reload copies
+            num_gained = found.num_rows - match.num_rows
+            num_copied = found.rows.num_tokens - match.num_rows if found.rows else 0
+            is_worth = num_gained >= max(self._spec.page_tokens, num_copied / 2)
+            saved = found.rows if is_worth else None
+        if saved is None or self._parked.get(saved.key):
+            return None
+        return saved if saved.key in self._reloads or state.num_reloads < _MAX_RELOADS else None
 
     def reload(self, snapshot: Snapshot, num_spare_blocks: int) -> bool:
         """Start bringing one of `cache` back. False if that has to wait."""

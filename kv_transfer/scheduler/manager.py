@@ -16,7 +16,9 @@ from kv_transfer.pool.directory import PoolDirectory
 from kv_transfer.pool.directory_link import DirectoryLink
 from kv_transfer.pool.parts import names_for
 from kv_transfer.scheduler.cache import Match, Snapshot, SnapshotCache
+from kv_transfer.scheduler.changes import SnapshotChanges, list_parked, take_changes
 from kv_transfer.scheduler.chunks import chunk_end, states_inside
+from kv_transfer.scheduler.exports import ParkedExports
 from kv_transfer.scheduler.host_tier import HostTier
 from kv_transfer.scheduler.interfaces import (
     BlockTables,
@@ -36,10 +38,6 @@ from kv_transfer.scheduler.retention import Reason
 # Resuming needs a few more blocks than starting cold. A request that an idle cache keeps turning
 # away would wait forever for them, so it starts cold.
 _MAX_IDLE_LOOKUPS = 3
-# What is reloaded may be evicted again before its request starts.
-_MAX_RELOADS = 3
-# How long a peer's pull waits for room to reload its snapshot in.
-_EXPORT_SECONDS = 2.0
 
 
 class CacheHit(NamedTuple):
@@ -58,17 +56,6 @@ class ExpectedStart(NamedTuple):
     """If set, it first waits for this snapshot from the host tier, as it would for a pull."""
     resume_key: bytes = b""
     """If set, losing this snapshot of the cache or the tier would cost it computed tokens."""
-
-
-class SnapshotChanges(NamedTuple):
-    """Apply each removal before the additions that follow it."""
-
-    evicted: list[bytes]
-    stored: list[SnapshotInfo]
-    unpooled: list[bytes]
-    pooled: list[SnapshotInfo]
-    num_unparked: int
-    """Snapshots that left the engine's cache, even if the host tier has them."""
 
 
 class SnapshotManager:
@@ -103,8 +90,7 @@ class SnapshotManager:
         name = fingerprint(spec.traits)
         self.offers = OfferTracker(leases, tables.block_sizes, spec.num_ranks, name)
         self.host = HostTier(config, spec, cache, tables)
-        self._exports: dict[str, tuple[bytes, float]] = {}
-        """By lease: its key in the host tier, and when it stops waiting for room to reload."""
+        self._exports = ParkedExports(cache, self.host, self.offers)
         names = names_for(spec.layout, name)
         self.pool = PoolJobScheduler(
             config.pool,
@@ -143,9 +129,9 @@ class SnapshotManager:
         state = self._synced_state(request)
         match = self.cache.match(state.keys, max_tokens)
         num_pulled = state.pull.num_tokens if state.pull else 0
-        is_pulling = num_pulled > match.num_resumable_tokens
-        is_pulling &= not request.skip_reading_external_kv
-        if saved := self._find_reload(request, match, max_tokens):
+        is_cacheable = not request.skip_reading_external_kv
+        is_pulling = is_cacheable and num_pulled > match.num_resumable_tokens
+        if is_cacheable and (saved := self.host.find_reload(state, match, max_tokens)):
             start = min(max(saved.num_tokens, num_pulled), max_tokens)
             return ExpectedStart(start, self._shared_rows(match), True, saved.key, saved.key)
         if self._has_states and not is_pulling:
@@ -261,7 +247,7 @@ class SnapshotManager:
 
     def take_rank_jobs(self) -> RankJobs:
         pool_jobs = self.pool.take_jobs(time.monotonic(), self._can_pin)
-        self._tend_exports()
+        self._exports.tend(self.num_spare_blocks)
         jobs = RankJobs(self.offers.take_seals(), *self.pulls.take_jobs(), pool_jobs)
         jobs.host, jobs.on_host = self.host.take_jobs(), self.offers.take_host_blocks()
         jobs.state_writes, self._state_writes = self._state_writes, []
@@ -269,7 +255,7 @@ class SnapshotManager:
 
     def on_rank_results(self, of_ranks: Sequence[RankResults]) -> None:
         self.host.on_rank_results(of_ranks)
-        self._tend_exports()
+        self._exports.tend(self.num_spare_blocks)
         self.offers.on_rank_results(of_ranks)
         self.pulls.on_rank_results(of_ranks)
         self.pool.on_rank_results(of_ranks, time.monotonic())
@@ -277,23 +263,14 @@ class SnapshotManager:
     @property
     def has_rank_work(self) -> bool:
         """Whether the engine must step even if it has no request."""
-        is_copying = self.host.is_busy or bool(self._exports)
+        is_copying = self.host.is_busy or self._exports.is_waiting
         return is_copying or self.offers.is_sealing or self.pool.has_work(time.monotonic())
 
     # For the host and the roles.
 
-    def offer_parked(self, lease_id: str, key: bytes) -> bool:
+    def offer_parked(self, lease_id: str, key: bytes, num_held_rows: int = 0) -> bool:
         """False if there is no snapshot of that key. One in the host tier may have to wait."""
-        snapshot = self.cache.get(key)
-        if snapshot is None and self.host.cache.get(key):
-            self._exports[lease_id] = key, time.monotonic() + _EXPORT_SECONDS
-            return True
-        if snapshot is None:
-            return False
-        self.cache.use(snapshot)
-        rows, now = range(snapshot.num_tokens), time.monotonic()
-        self.offers.offer(lease_id, key, snapshot.num_tokens, rows, snapshot.blocks, now)
-        return True
+        return self._exports.start(lease_id, key, num_held_rows)
 
     def reload_ahead(self, key: bytes) -> None:
         """For a request that still queues at the router. Without room, it does nothing."""
@@ -314,7 +291,7 @@ class SnapshotManager:
     def end_lease(self, lease_id: str) -> None:
         """Also stops a prefill from offering more under it."""
         self.offers.release(lease_id)
-        self._exports.pop(lease_id, None)
+        self._exports.cancel(lease_id)
         for state in self.states.values():
             if state.export_lease_id == lease_id:
                 state.export_lease_id = ""
@@ -365,21 +342,10 @@ class SnapshotManager:
         return self.pool.is_busy
 
     def take_changes(self) -> SnapshotChanges:
-        evicted, stored = self.cache.take_changes()
-        dropped, saved = self.host.cache.take_changes()
-        infos, gone = [snapshot.info() for snapshot in stored], []
-        for key in dict.fromkeys([*evicted, *dropped, *(snapshot.key for snapshot in saved)]):
-            if self.cache.get(key):
-                continue
-            if snapshot := self.host.cache.get(key):
-                infos.append(snapshot.info(is_on_host=True))
-            else:
-                gone.append(key)
-        return SnapshotChanges(gone, infos, *self.pool.directory.take_changes(), len(evicted))
+        return take_changes(self.cache, self.host.cache, self.pool.directory)
 
     def list_parked(self) -> list[SnapshotInfo]:
-        saved = [each.info(True) for each in self.host.cache if not self.cache.get(each.key)]
-        return [snapshot.info() for snapshot in self.cache] + saved
+        return list_parked(self.cache, self.host.cache)
 
     def list_pooled(self) -> list[SnapshotInfo]:
         return self.pool.directory.infos()
@@ -416,45 +382,6 @@ class SnapshotManager:
         if len(state.keys) < request.num_tokens:
             state.keys.extend(pack_tokens(request.all_token_ids[len(state.keys) :]))
         return state
-
-    def _find_reload(
-        self, request: EngineRequest, match: Match, max_tokens: int
-    ) -> Snapshot | None:
-        """What the host tier has for a waiting request, beyond its `match` in the cache."""
-        state = self.states[request.request_id]
-        if not self.host.is_used or request.skip_reading_external_kv:
-            return None
-        found = self.host.cache.match(state.keys, max_tokens)
-        num_pulled = state.pull.num_tokens if state.pull else 0
-        if self._has_states and num_pulled <= max(
-            found.num_resumable_tokens, match.num_resumable_tokens
-        ):
-            is_longer = found.num_resumable_tokens > match.num_resumable_tokens
-            saved = found.resumable if is_longer else None
-        else:  # only rows are of use, and they must be most of what the reload copies
-            num_gained = found.num_rows - match.num_rows
-            num_copied = found.rows.num_tokens - match.num_rows if found.rows else 0
-            is_worth = num_gained >= max(self.spec.page_tokens, num_copied / 2)
-            saved = found.rows if is_worth else None
-        if saved is None or self.cache.get(saved.key):
-            return None
-        is_running = self.host.num_reloading_blocks(saved.key)
-        return saved if is_running or state.num_reloads < _MAX_RELOADS else None
-
-    def _tend_exports(self) -> None:
-        for lease_id, (key, deadline) in list(self._exports.items()):
-            saved, now = self.host.cache.get(key), time.monotonic()
-            if self.cache.get(key):
-                self.offer_parked(lease_id, key)
-            elif saved is None:
-                self.refuse_offer(lease_id, "the snapshot was evicted")
-            elif lent := self.host.lend(saved, may_repeat=now >= deadline):
-                self.offers.offer_from_host(lease_id, key, saved.num_tokens, lent, now)
-            elif self.host.reload(saved, self.num_spare_blocks) or now < deadline:
-                continue
-            else:
-                self.refuse_offer(lease_id, "no room to reload the snapshot")
-            del self._exports[lease_id]
 
     def _shared_rows(self, match: Match) -> BlockIds:
         return self._rows_of(match.rows.blocks, match.num_rows) if match.rows else ()

@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 
+from cluster_api.keys import floor_to_chunk
 from cluster_api.proto.snapshot_pb2 import BlockGroup, Offer, Shard
-from kv_transfer.messages import BlockCopy, BlockIds, RankResults
+from kv_transfer.messages import BlockCopy, BlockIds, LateShard, RankResults
 from kv_transfer.scheduler.host_slots import LentSlots
 from kv_transfer.scheduler.leases import Leases
+
+
+def first_offered_row(num_held_rows: int, num_tokens: int) -> int:
+    """For a receiver that is thought to hold so many rows. The last part is never empty."""
+    return floor_to_chunk(min(num_held_rows, num_tokens - 1))
 
 
 class OfferTracker:
@@ -21,6 +27,7 @@ class OfferTracker:
         self._fingerprint = fingerprint
         self._unsent: list[Offer] = []
         self._sealing: dict[tuple[str, int], tuple[Offer, dict[int, Shard]]] = {}
+        self._first_parts: dict[str, Offer] = {}
         self._on_host: dict[str, list[BlockCopy]] = {}
         self._ready: list[Offer] = []
 
@@ -62,6 +69,17 @@ class OfferTracker:
         )
         self._unsent.append(part)
         self._sealing[lease_id, rows.start] = (part, {})
+        self._first_parts.setdefault(lease_id, part)
+
+    def offer_earlier(self, lease_id: str, first_row: int) -> None:
+        """The rows from there to the lease's first part, whose blocks have them too."""
+        first = self._first_parts.get(lease_id)
+        if first is None or first_row >= first.first_row:
+            self.refuse(lease_id, "the earlier rows are not on offer")
+            return
+        blocks = tuple(list(group.block_ids) for group in first.groups)
+        rows = range(first_row, first.first_row)
+        self._describe(lease_id, first.key, first.num_tokens, rows, blocks)
 
     def refuse(self, lease_id: str, reason: str) -> None:
         self._ready.append(Offer(lease_id=lease_id, error=reason))
@@ -69,6 +87,7 @@ class OfferTracker:
     def release(self, lease_id: str) -> None:
         """A part that is not sealed yet is dropped: its blocks may be reused before it is."""
         self.leases.release(lease_id)
+        self._first_parts.pop(lease_id, None)
         self._unsent = [part for part in self._unsent if part.lease_id != lease_id]
         self._sealing = {at: part for at, part in self._sealing.items() if at[0] != lease_id}
 
@@ -93,7 +112,7 @@ class OfferTracker:
                 if (lease_id, first_row) not in self._sealing:
                     continue
                 part, shards = self._sealing[lease_id, first_row]
-                shards[rank] = shard
+                shards[rank] = shard.finish() if isinstance(shard, LateShard) else shard
                 if len(shards) == self._num_ranks:
                     part.shards.extend(shards[rank] for rank in range(self._num_ranks))
                     self._ready.append(part)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from cluster_api.keys import CHUNK_TOKENS, floor_to_chunk
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.snapshot_pb2 import Offer
-from cluster_api.proto.worker_pb2 import PullResult
+from cluster_api.proto.worker_pb2 import Export, PullResult
 from kv_transfer.layout import Layout
 from kv_transfer.messages import BlockIds, PullJob, PullReport, RankResults
 from kv_transfer.scheduler.cache import Match
@@ -31,6 +31,9 @@ class _TrackedPull:
     """Set by a plan."""
     pinned: list[int] = field(default_factory=list)
     is_running: bool = False
+    has_first_part: bool = False
+    has_asked: bool = False
+    """For rows that the source left out, since the router took them to be here."""
     reports: list[PullReport] = field(default_factory=list)
 
 
@@ -54,6 +57,7 @@ class PullTracker:
         self._pulls: dict[str, _TrackedPull] = {}
         self._jobs: list[PullJob] = []
         self._results: list[PullResult] = []
+        self._wanted: list[Export] = []
         self.quarantined_bytes = 0
 
     @property
@@ -78,7 +82,8 @@ class PullTracker:
         """Of a pull that has not started: the rows not offered yet, and the largest part so far."""
         entry = self._pulls[attempt_id]
         parts = [offer.end_row - offer.first_row for offer in entry.offers]
-        num_unoffered = 0 if entry.source == Reuse.POOL else entry.num_tokens - sum(parts)
+        end = max((offer.end_row for offer in entry.offers), default=0)
+        num_unoffered = 0 if entry.source == Reuse.POOL else entry.num_tokens - end
         return num_unoffered, max(parts, default=0)
 
     def withdraw(self, attempt_id: str) -> None:
@@ -125,13 +130,17 @@ class PullTracker:
 
     def take_jobs(self) -> tuple[list[PullJob], list[Offer]]:
         jobs, self._jobs, offers = self._jobs, [], []
-        for entry in self._pulls.values():
-            if entry.is_running:
+        for attempt_id, entry in self._pulls.items():
+            if not entry.is_running:
+                self._unpin(entry)
+            elif entry.offers and (entry.has_first_part or self._find_first_part(attempt_id)):
                 offers += entry.offers
                 entry.offers = []
-            else:
-                self._unpin(entry)
         return jobs, offers
+
+    def take_wanted_rows(self) -> list[Export]:
+        wanted, self._wanted = self._wanted, []
+        return wanted
 
     def on_rank_results(self, of_ranks: Sequence[RankResults]) -> None:
         if of_ranks:
@@ -153,6 +162,17 @@ class PullTracker:
     def take_results(self) -> list[PullResult]:
         results, self._results = self._results, []
         return results
+
+    def _find_first_part(self, attempt_id: str) -> bool:
+        """If the offers begin beyond the rows that are here, ask the source for those between."""
+        entry = self._pulls[attempt_id]
+        assert entry.copied is not None
+        entry.offers.sort(key=lambda offer: offer.first_row)  # an error has row 0
+        entry.has_first_part = entry.offers[0].first_row <= entry.copied.stop
+        if not (entry.has_first_part or entry.has_asked):
+            entry.has_asked = True
+            self._wanted.append(Export(lease_id=attempt_id, num_held_rows=entry.copied.stop))
+        return entry.has_first_part
 
     def _unpin(self, entry: _TrackedPull) -> None:
         self._tables.unpin(entry.pinned)

@@ -36,7 +36,7 @@ class RequestSnapshotState:
     pull: Pull | None = None
     """Cleared when the pull has ended, one way or another."""
     export_lease_id: str = ""
-    num_offered_rows: int = 0
+    next_offered_row: int = 0
     reuse: Reuse = field(default_factory=Reuse)
     resumed_key: bytes = b""
     """Of the parked snapshot that the last lookup chose."""

@@ -35,11 +35,11 @@ class SnapshotScheduler(Scheduler):
         self.tables = VllmBlockTables(
             self.kv_cache_manager, handshake.kinds, config.retention.half_life
         )
-        self._num_stages = self.parallel_config.pipeline_parallel_size
+        self.num_stages: int = self.parallel_config.pipeline_parallel_size
         spec = CacheSpec(
             layout=handshake.layout,
             traits=handshake.traits,
-            num_ranks=self.parallel_config.tensor_parallel_size * self._num_stages,
+            num_ranks=self.parallel_config.tensor_parallel_size * self.num_stages,
             page_tokens=self.block_size,
             block_bytes=int(cache_config.kv_cache_tensors[0].size // cache_config.num_blocks),
             is_speculating=self.num_spec_tokens > 0,
@@ -50,28 +50,9 @@ class SnapshotScheduler(Scheduler):
             config, spec, self.tables.free.cache, self.tables, worker_id, lambda: len(self.running)
         )
         self.connector.bind_snapshot_manager(self.snapshots)
-        self._sealing_steps: list[SchedulerOutput] = []
         self.need_mamba_block_aligned_split = True  # so that every model's chunks end at cuts
 
     # vLLM's hooks, in the order of a request's life.
-
-    def schedule(self, *args: Any) -> SchedulerOutput:
-        output = super().schedule(*args)
-        if output.kv_connector_metadata.jobs.seals:
-            self._sealing_steps.append(output)
-        return output
-
-    def should_schedule(self) -> bool:
-        """Collect a sealed offer first: behind the next step, its rows would wait that long.
-
-        A pipeline needs a step for each stage.
-        """
-        return len(self._sealing_steps) < self._num_stages and bool(super().should_schedule())
-
-    def update_from_output(self, output: SchedulerOutput, model_output: Any) -> Any:
-        # Not until the seal is answered: with speculation, only the next step brings the answer.
-        self._sealing_steps = [step for step in self._sealing_steps if step is not output]
-        return super().update_from_output(output, model_output)
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         was_compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR

@@ -6,6 +6,7 @@ any one changed word shows, and so does a unit in the wrong place. Rows are then
 layers and 64 tokens. This finds accidents; it is no defence against a peer that lies.
 """
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -19,20 +20,22 @@ from kv_transfer.worker.reads import chunk_units
 from kv_transfer.worker.runs import WORD, Runs, starts_of, table_of
 
 Sums = NDArray[np.uint64]
+QueuedSums = Callable[[], Sums]
+"""On a GPU, the call waits for what its stream had queued by then."""
 
 
-def row_checksums(runs: Runs, strand: Strand, units: range, device: torch.device) -> Sums:
+def row_checksums(runs: Runs, strand: Strand, units: range, device: torch.device) -> QueuedSums:
     """One for each chunk of `units`. Over all shares they add up to an undivided cache's."""
     chunk, spread = chunk_units(strand.kind), strand.spread
     numbers = spread.positions(runs.first_unit) - units.start
     return add_up_runs(runs, numbers, chunk, -(-len(units) // chunk), device, spread)
 
 
-def state_checksums(runs: Runs, key: bytes, device: torch.device) -> Sums:
+def state_checksums(runs: Runs, key: bytes, device: torch.device) -> QueuedSums:
     """One for each head."""
     numbers = starts_of(runs.num_units)
     sums = add_up_runs(runs, numbers, 1, int(runs.num_units.sum()), device, Spread())
-    return with_key(sums, key)
+    return lambda: with_key(sums(), key)
 
 
 def with_key(sums: Sums, key: bytes) -> Sums:
@@ -42,7 +45,7 @@ def with_key(sums: Sums, key: bytes) -> Sums:
 
 def add_up_runs(
     runs: Runs, numbers: Table, group: int, num_totals: int, device: torch.device, spread: Spread
-) -> Sums:
+) -> QueuedSums:
     """`numbers` has one for each run's first unit. Every `group` numbers share a total."""
     places = (runs.region + 1 << 32) + spread.positions(runs.first_unit)
     turn = runs.first_unit % spread.interleave, spread.interleave, spread.period - spread.interleave
@@ -50,8 +53,10 @@ def add_up_runs(
     if len(table) and device.type == "cuda":
         from kv_transfer.worker.kernels import add_up
 
-        return add_up(table, group, num_totals, device).numpy().view(np.uint64)
-    return add_up_on_host(table, group, num_totals)
+        queued = add_up(table, group, num_totals, device)
+        return lambda: queued().numpy().view(np.uint64)
+    sums = add_up_on_host(table, group, num_totals)
+    return lambda: sums
 
 
 def add_up_on_host(table: Table, group: int, num_totals: int) -> Sums:

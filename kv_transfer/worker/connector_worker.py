@@ -9,7 +9,8 @@ from dataclasses import replace
 import torch
 
 from cluster_api.config import Config
-from kv_transfer.messages import PullJob, PullReport, RankJobs, RankResults
+from cluster_api.proto.snapshot_pb2 import Shard
+from kv_transfer.messages import LateShard, PullJob, PullReport, RankJobs, RankResults
 from kv_transfer.mooncake.transport import MooncakeTransport
 from kv_transfer.pool.packing import fit_window_bytes
 from kv_transfer.pool.pull import PoolPull
@@ -106,6 +107,7 @@ class SnapshotConnectorWorker:
     def seal(self, jobs: RankJobs) -> None:
         """After the forward pass, whose rows and state the offers may name."""
         for offer in jobs.seals:
+            shard: Shard | LateShard
             if copies := jobs.on_host.get(offer.lease_id):
                 shard = self.host_copier.host.seal(self._server.endpoint, offer, copies)
             else:

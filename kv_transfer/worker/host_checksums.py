@@ -66,7 +66,7 @@ class SlotChecksums:
         part, at = _select(runs, owners, own.states)
         part = part._replace(first_unit=own.first_heads[part.region])
         numbers = at * self.width + self._state_columns[part.region]
-        found = add_up_runs(part, numbers, 1, len(copies) * self.width, device, Spread())
+        found = add_up_runs(part, numbers, 1, len(copies) * self.width, device, Spread())()
         sums: Sums = found.reshape(-1, self.width) + names
         for rows in self._rows:
             (kind, spread, _), (part, at) = rows.strand, _select(runs, owners, rows.regions)
@@ -74,7 +74,7 @@ class SlotChecksums:
             width = len(rows.columns)
             shift = at * width - self._first_chunks(rows, pages[at], num_tokens)
             numbers = shift * chunk + spread.positions(part.first_unit) - origin
-            found = add_up_runs(part, numbers, chunk, len(copies) * width, device, spread)
+            found = add_up_runs(part, numbers, chunk, len(copies) * width, device, spread)()
             sums[:, rows.columns] += found.reshape(-1, width)
         return sums
 

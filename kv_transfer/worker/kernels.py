@@ -8,7 +8,7 @@ transfer's thread must therefore never load one while the model's thread may.
 # Triton reads a kernel's annotations as its own types.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -63,17 +63,26 @@ def _copy_unit(table, BLOCK: tl.constexpr):
 
 def load(device: torch.device) -> None:
     """On the model's thread, before any transfer. It launches each kernel on a run of no units."""
-    add_up(np.array([[0, 0, 0, 0, 0, 0, 1, 0]], np.int64), 1, 1, device)
+    add_up(np.array([[0, 0, 0, 0, 0, 0, 1, 0]], np.int64), 1, 1, device)()
     copy(np.zeros((1, 6), np.int64), device)
 
 
-def add_up(table: Table, group: int, num_totals: int, device: torch.device) -> Tensor:
-    """See `checksums.add_up_on_host`. Waits for the current stream."""
+def add_up(table: Table, group: int, num_totals: int, device: torch.device) -> Callable[[], Tensor]:
+    """See `checksums.add_up_on_host`. Only a call of the result waits for the current stream."""
     totals = torch.zeros(num_totals, dtype=torch.int64, device=device)
     for part in _parts(table, device):
         grid = int(table[:, 1].max(initial=1)), len(part)
         _add_unit[grid](part, totals, group, _BLOCK_WORDS, num_warps=1)
-    return totals.cpu()
+    if device.type != "cuda":  # Triton's interpreter
+        return lambda: totals
+    on_host, copied = totals.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def finish() -> Tensor:
+        copied.synchronize()
+        return on_host
+
+    return finish
 
 
 def copy(table: Table, device: torch.device) -> None:

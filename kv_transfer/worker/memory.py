@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cluster_api.proto.snapshot_pb2 import Shard
 from kv_transfer.layout import Layout
+from kv_transfer.messages import LateShard
 from kv_transfer.slices import Slice, Split
 from kv_transfer.worker.addresses import Blocks, CacheAddresses, StagedRows
 from kv_transfer.worker.checksums import Sums, row_checksums, state_checksums
@@ -53,25 +54,29 @@ class CacheMemory:
         storages = (view.untyped_storage() for view in self.views if view.numel())
         return {storage.data_ptr(): storage.nbytes() for storage in storages}
 
-    def seal(self, endpoint: str, blocks: Blocks, tokens: range, key: bytes | None) -> Shard:
-        """Describe these rows, and the rest if `key` names it. Waits for queued GPU work."""
-        shard, sums = self.addresses.to_shard(endpoint), []
+    def seal(self, endpoint: str, blocks: Blocks, tokens: range, key: bytes | None) -> LateShard:
+        """Describe these rows, and the rest if `key` names it, as queued work will leave them."""
+        shard, of_states, of_rows = self.addresses.to_shard(endpoint), [], []
         if key is not None:
-            runs = self.addresses.state_runs(blocks)
-            shard.state_checksums = state_checksums(runs, key, self.device).tobytes()
+            of_states.append(state_checksums(self.addresses.state_runs(blocks), key, self.device))
         for strand in self.slice.strands:
             if strand.kind.is_prefix or key is not None:
                 units = strand.kind.units(tokens, tokens.stop)
                 runs = self.addresses.row_runs(strand, blocks, units, tokens.stop)
-                sums.append(row_checksums(runs, strand, units, self.device).tobytes())
-        shard.row_checksums = b"".join(sums)
-        return shard
+                of_rows.append(row_checksums(runs, strand, units, self.device))
+
+        def finish() -> Shard:
+            shard.state_checksums = b"".join(sums().tobytes() for sums in of_states)
+            shard.row_checksums = b"".join(sums().tobytes() for sums in of_rows)
+            return shard
+
+        return LateShard(finish)
 
     def checksums_of(self, content: Content, staged: Tensor, key: bytes) -> Sums:
         runs = content.runs._replace(address=content.runs.address + staged.data_ptr())
         if content.strand is None:
-            return state_checksums(runs, key, self.device)
-        return row_checksums(runs, content.strand, content.units, self.device)
+            return state_checksums(runs, key, self.device)()
+        return row_checksums(runs, content.strand, content.units, self.device)()
 
     def scatter(self, content: Content, staged: Tensor, blocks: Blocks, num_tokens: int) -> None:
         """Write what this rank holds of the staged bytes into `blocks`."""

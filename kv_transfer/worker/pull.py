@@ -86,7 +86,9 @@ class PeerPull:
             raise TransferError("the offer is of other weights or another cache layout")
         if (offer.key, offer.num_tokens) != (self._job.key, self._job.num_tokens):
             raise TransferError("the offer is of other tokens")
-        if not (offer.shards and next_row == offer.first_row < offer.end_row <= offer.num_tokens):
+        last_start = next_row or self._job.copied.stop
+        is_next = next_row <= offer.first_row <= last_start
+        if not (offer.shards and is_next and offer.first_row < offer.end_row <= offer.num_tokens):
             raise TransferError("the offer skips a part")
 
     def _read_part(self, offer: Offer) -> None:

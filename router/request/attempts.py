@@ -43,9 +43,10 @@ class RequestAttempts:
             first.pull.source = pb.Reuse.POOL if plan.source.is_pool else pb.Reuse.PEER
         if plan.source and not plan.source.is_pool:
             export = Export(lease_id=first.attempt_id, key=plan.source.snapshot.key)
+            export.num_held_rows = plan.num_first_rows
             self._lease(first.attempt_id, workers[plan.source.holder]).send(Command(export=export))
         if plan.prefill:
-            first.export_lease_id = self.decode_id
+            first.export_lease_id, first.num_held_rows = self.decode_id, plan.num_decode_rows
             self._submit(first, self._lease(self.decode_id, workers[plan.prefill]))
             # Sent now, so that the decode worker reserves memory and pulls rows as they come.
             num_tokens = len(request.packed_token_ids) // 4 + len(request.output_token_ids)
@@ -61,6 +62,11 @@ class RequestAttempts:
     def forward_offer(self, offer: Offer) -> None:
         if puller := self.workers.get(offer.lease_id):
             puller.send(Command(offer=offer))
+
+    def forward_wanted_rows(self, wanted: Export) -> None:
+        """A lease that is gone has failed its pull already."""
+        if source := self.leases.get(wanted.lease_id):
+            source.send(Command(offer_earlier=wanted))
 
     def forget(self, attempt_id: str) -> None:
         """For an attempt that has ended by itself."""

@@ -25,7 +25,7 @@ from cluster_api.config.health import HealthConfig
 from cluster_api.errors import error_output
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.snapshot_pb2 import Offer
-from cluster_api.proto.worker_pb2 import Command, PullResult
+from cluster_api.proto.worker_pb2 import Command, Export, PullResult
 from cluster_api.tokens import Token, as_output
 from router.request.attempts import RequestAttempts
 from router.request.failed_pulls import FailedPulls
@@ -184,6 +184,9 @@ class RequestLifecycle:
 
     def on_offer(self, offer: Offer) -> None:
         self._attempts.forward_offer(offer)
+
+    def on_wanted_rows(self, wanted: Export) -> None:
+        self._attempts.forward_wanted_rows(wanted)
 
     def on_pull(self, result: PullResult) -> None:
         attempts = self._attempts

@@ -141,3 +141,7 @@ class Plan:
     """If not, the request should wait in the router, where it can still be overtaken or moved."""
     is_measured: bool = True
     """If not, its seconds are a guess: good enough to place by, but not to refuse by."""
+    _: KW_ONLY
+    num_first_rows: int = 0
+    num_decode_rows: int = 0
+    """The prompt's rows that the first worker to compute, and the decode worker, seem to hold."""

@@ -9,7 +9,7 @@ from typing import Protocol
 from cluster_api.proto.generation_pb2 import Output
 from cluster_api.proto.router_pb2 import WorkerStatus
 from cluster_api.proto.snapshot_pb2 import Offer
-from cluster_api.proto.worker_pb2 import Command, Hello, Load, PullResult, Report
+from cluster_api.proto.worker_pb2 import Command, Export, Hello, Load, PullResult, Report
 from cluster_api.tokens import read_tokens
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ class AttemptListener(Protocol):
     def on_output(self, output: Output) -> None: ...
     def on_token(self, attempt_id: str, token_id: int) -> None: ...
     def on_offer(self, offer: Offer) -> None: ...
+    def on_wanted_rows(self, wanted: Export) -> None: ...
     def on_pull(self, result: PullResult) -> None: ...
     def on_worker_draining(self, worker: "WorkerHandle") -> None: ...
     def on_worker_lost(self, worker: "WorkerHandle") -> None: ...
@@ -180,6 +181,9 @@ class Fleet:
         for offer in report.offers:
             if listener := worker.leases.get(offer.lease_id):
                 listener.on_offer(offer)
+        for wanted in report.wanted_rows:
+            if listener := worker.attempts.get(wanted.lease_id):
+                listener.on_wanted_rows(wanted)
         for result in report.pulls:
             if listener := worker.attempts.get(result.attempt_id):
                 listener.on_pull(result)

@@ -77,7 +77,7 @@ def pull(source, source_blocks, target, target_blocks, num_tokens):
         num_tokens=num_tokens,
         end_row=num_tokens,
         groups=[BlockGroup(block_size=BLOCK_TOKENS, block_ids=source_blocks)],
-        shards=[source.seal("", [source_blocks], range(num_tokens), b"key")],
+        shards=[source.seal("", [source_blocks], range(num_tokens), b"key").finish()],
     )
     for read in plan_reads(target.slice, offer, 0, 1 << 20):
         data = bytearray(b"".join(ctypes.string_at(*piece) for piece in read.pieces))

@@ -21,3 +21,15 @@ def test_nothing_is_offered_under_a_lease_that_has_ended():
     engine.snapshots.end_lease("lease")
     engine.compute(request)
     assert (engine.seal(), engine.tables.pinned()) == ([], set())
+
+
+def test_rows_that_the_decode_worker_holds_are_offered_only_if_it_asks():
+    engine, request = prefilling()
+    engine.snapshots.states["a"].next_offered_row = 192
+    engine.compute(request)
+    assert [(part.first_row, part.end_row) for part in engine.seal()] == [(192, 300)]
+    engine.snapshots.offers.offer_earlier("lease", 64)
+    assert [(part.first_row, part.end_row) for part in engine.seal()] == [(64, 192)]
+    engine.snapshots.end_lease("lease")
+    engine.snapshots.offers.offer_earlier("lease", 0)
+    assert [bool(part.error) for part in engine.seal()] == [True]

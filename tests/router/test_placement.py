@@ -171,3 +171,9 @@ def test_a_snapshot_in_a_host_tier_costs_its_reload_and_is_named():
     assert 0.06 < reloaded.first_token_seconds - parked.first_token_seconds < 0.3
     assert "host tier" in reloaded.reason
     assert "host tier" not in parked.reason
+
+
+def test_a_plan_says_which_rows_need_no_offer():
+    held = {"d": 99_400, "p": 20_000}
+    plan = plan_for({"p": {}, "d": {}}, 130_000, held, ROUTE_DISAGGREGATED)
+    assert (plan.source.holder, plan.num_first_rows, plan.num_decode_rows) == ("d", 20_000, 99_400)

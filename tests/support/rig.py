@@ -193,7 +193,7 @@ class EngineRig:
 
     # Handoffs.
 
-    def handoff(self, prompt, fault=None, is_guarded=True):
+    def handoff(self, prompt, fault=None, is_guarded=True, num_held_rows=0):
         """Prefill, offer, forget, pull, answer. An unguarded fault strikes before the seal."""
         salt, cache = secrets.token_hex(8), self.snapshots.cache
         self.run(ask(prompt[:-1], salt, max_tokens=1), ask(prompt[:-21:-1], salt, max_tokens=1))
@@ -203,7 +203,7 @@ class EngineRig:
         decode.pull.num_tokens, decode.pull.source = len(prompt) - 1, pb.Reuse.PEER
         if not is_guarded:
             self._strike(fault, snapshot.blocks, other.blocks)
-        self.snapshots.offer_parked(decode.attempt_id, snapshot.key)
+        self.snapshots.offer_parked(decode.attempt_id, snapshot.key, num_held_rows)
         (offer,) = self.step_until(self.snapshots.take_offers)
         if is_guarded:
             self._strike(fault, snapshot.blocks, other.blocks)
@@ -216,6 +216,10 @@ class EngineRig:
                 view[free] = 255
         self.start(decode)
         self.snapshots.add_peer_offer(offer)
+        if offer.first_row:
+            (wanted,) = self.step_until(self.snapshots.pulls.take_wanted_rows)
+            self.snapshots.offers.offer_earlier(wanted.lease_id, wanted.num_held_rows)
+            self.snapshots.add_peer_offer(*self.step_until(self.snapshots.take_offers))
         result = self.finish(decode)
         self.snapshots.end_lease(decode.attempt_id)
         self.settle()

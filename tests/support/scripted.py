@@ -166,12 +166,13 @@ class ScriptedDispatcher:
         assert ticket not in self.waiting and ticket not in self.finished
         self.waiting.append(ticket)
 
-    def place(self, decode, prefill=None, source=None):
+    def place(self, decode, prefill=None, source=None, rows=(0, 0)):
         """Workers' ids. The source may be "pool"."""
         snapshot = SimpleNamespace(num_tokens=1, key=b"key")
         held = SimpleNamespace(holder=source, is_pool=source == "pool", snapshot=snapshot)
         plan = SimpleNamespace(decode=decode, prefill=prefill, source=held if source else None)
         plan.reason, plan.num_cached_tokens = "scripted", 0
+        plan.num_first_rows, plan.num_decode_rows = rows
         self.waiting.pop(0).on_plan(plan)
 
     def refuse(self, code=pb.Error.UNAVAILABLE):

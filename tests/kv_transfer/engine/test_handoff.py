@@ -25,6 +25,14 @@ def test_a_sound_handoff_matches_whatever_its_new_blocks_held(rig, case, fault):
     assert_same(result, cold)
 
 
+@pytest.mark.parametrize("num_held_rows", [100, 1 << 20])
+def test_rows_that_the_receiver_has_lost_since_the_plan_are_pulled_too(rig, case, num_held_rows):
+    prompt, cold = case
+    result = rig.handoff(prompt, "nan", True, num_held_rows)
+    assert (result.cached, result.source) == (len(prompt) - 1, "PEER")
+    assert_same(result, cold)
+
+
 @pytest.mark.parametrize("fault", [*DAMAGE, "dropped"])
 def test_a_damaged_handoff_is_computed_again(rig, case, fault):
     prompt, cold = case

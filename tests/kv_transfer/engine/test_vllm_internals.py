@@ -169,22 +169,29 @@ def test_an_abort_reaches_observers(rig):
     assert submit.attempt_id in rig.call(logged_abort, submit)
 
 
-def logged_prefill(rig, submit):
-    with StepLog(rig) as log, writing_no_states(rig):
-        rig.start(submit)
-        rig.finish(submit)
+def logged_prefill(rig, submit, *others):
+    with StepLog(rig) as log, nullcontext() if others else writing_no_states(rig):
+        rig.run(submit, *others, settle=False)
     rig.step_until(lambda: not rig.engine.has_work)
     parts = [(part.first_row, part.end_row) for part in rig.snapshots.take_offers()]
     rig.snapshots.end_lease(submit.export_lease_id)
     return log.events, parts
 
 
-def test_no_step_is_scheduled_behind_one_that_seals_an_offer(rig):
+def test_an_offers_checksums_do_not_hold_up_the_next_step(rig):
     submit = ask(prompt_of(200), checkpoints=[130])
     submit.export_lease_id = "lease"
     events, parts = rig.call(logged_prefill, submit)
-    assert events == ["scheduled", "launched", "ended"] * 2
+    assert events == ["scheduled", "launched"] * 2 + ["ended"] * 2
     assert parts == [(0, 128), (128, 199)]
+
+
+@pytest.mark.parametrize("lease_id", ["lease", ""])
+def test_no_other_prompt_is_launched_before_a_finished_one_is_collected(rig, lease_id):
+    submit = ask(prompt_of(200))
+    submit.export_lease_id = lease_id
+    events, _ = rig.call(logged_prefill, submit, ask(prompt_of(2100), max_tokens=1))
+    assert events[:4] == ["scheduled", "launched", "ended", "scheduled"]
 
 
 def without_state_copies(rig, submit):

@@ -1,7 +1,9 @@
+import pickle
+
 import pytest
 
 from cluster_api.proto.snapshot_pb2 import Shard
-from kv_transfer.messages import RankResults
+from kv_transfer.messages import LateShard, RankResults
 from kv_transfer.scheduler.leases import Leases
 from kv_transfer.scheduler.offers import OfferTracker
 from tests.support.tables import Tables
@@ -68,3 +70,8 @@ def test_an_expired_lease_frees_its_blocks_and_tells_the_puller(exports, tables)
     assert [(offer.lease_id, bool(offer.error)) for offer in exports.take_offers()] == [("a", True)]
     assert exports.take_seals() == []
     assert not tables.pinned()
+
+
+def test_a_late_shard_reaches_another_process_as_the_shard_itself():
+    shard = Shard(row_checksums=b"12345678")
+    assert pickle.loads(pickle.dumps(LateShard(lambda: shard))) == shard

@@ -5,7 +5,7 @@ import pytest
 from cluster_api.keys import PrefixKeys, pack_tokens
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.snapshot_pb2 import Offer
-from cluster_api.proto.worker_pb2 import Pull, PullResult
+from cluster_api.proto.worker_pb2 import Export, Pull, PullResult
 from kv_transfer.messages import PullReport, RankResults
 from kv_transfer.scheduler.cache import Match
 from kv_transfer.scheduler.pulls import PullTracker
@@ -101,3 +101,15 @@ def test_a_finished_pull_records_its_source_and_bytes():
     assert (case.turn.reuse.source, case.turn.reuse.moved_bytes) == (Reuse.POOL, 20)
     (result,) = case.imports.take_results()
     assert result.snapshot_bytes == 2 * 32 + (300 - 192) * 24
+
+
+@pytest.mark.parametrize("reply", [Offer(first_row=192, end_row=256), Offer(error="gone")])
+def test_offers_that_begin_beyond_the_held_rows_wait_for_the_rows_between(reply):
+    case, last = expecting(), Offer(lease_id="a", first_row=256, end_row=300)
+    run(case)
+    case.imports.add_offer(last)
+    assert case.imports.take_jobs() == case.imports.take_jobs() == ([], [])
+    assert case.imports.take_wanted_rows() == [Export(lease_id="a", num_held_rows=192)]
+    reply.lease_id = "a"
+    case.imports.add_offer(reply)
+    assert case.imports.take_jobs() == ([], [reply, last])

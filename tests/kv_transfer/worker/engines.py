@@ -103,7 +103,7 @@ class Snapshot:
                 for group, ids in enumerate(blocks)
             ],
             shards=[
-                memory.seal(endpoints[memory.rank] if endpoints else "", blocks, rows, key)
+                memory.seal(endpoints[memory.rank] if endpoints else "", blocks, rows, key).finish()
                 for memory in ranks
             ],
         )

@@ -27,13 +27,13 @@ def row_checksums(spans, tokens, *spread):
     from kv_transfer.worker import checksums
 
     strand = Strand(ROWS, Spread(*spread), ())
-    return checksums.row_checksums(runs_of(spans), strand, tokens, spans[0][2].device)
+    return checksums.row_checksums(runs_of(spans), strand, tokens, spans[0][2].device)()
 
 
 def state_checksums(spans, key):
     from kv_transfer.worker import checksums
 
-    return checksums.state_checksums(runs_of(spans), key, spans[0][2].device)
+    return checksums.state_checksums(runs_of(spans), key, spans[0][2].device)()
 
 
 def test_row_checksums_do_not_depend_on_pages():
@@ -92,7 +92,7 @@ def compare_kernel_with_reference():
         return np.array([dealt, (second.data_ptr(), 3, 513, 7, 6, 0, 1, 0)])
 
     for group, count in (1, 27), (4, 7):
-        totals = add_up(table(*on_device), group, count, device)
+        totals = add_up(table(*on_device), group, count, device)()
         assert totals.numpy().tobytes() == add_up_on_host(table(*on_host), group, count).tobytes()
 
     target = torch.zeros(12, 4200, dtype=torch.uint8, device=device)

@@ -1,7 +1,7 @@
 import pytest
 
 from cluster_api.proto import generation_pb2 as pb
-from cluster_api.proto.worker_pb2 import Load
+from cluster_api.proto.worker_pb2 import Export, Load, Report
 from router.request.failed_pulls import MAX_FAILED_PULLS
 from tests.support.scripted import STEP_TOKENS, Stage, right_answer
 
@@ -87,3 +87,14 @@ def test_lease_between_workers_that_may_wait_for_each_other_runs_out(
     stage.workers["a"].handle.load = Load(num_waiting=1, num_running=num_running)
     stage.tick(10)
     assert bool(stage.workers["p"].received("renew")) == is_renewed
+
+
+def test_sources_hear_what_rows_are_held_and_then_which_are_not(stage):
+    stage.ask(prompt=LONG)
+    stage.dispatcher.place("a", "p", source="b", rows=(64, 128))
+    decode, source, prefill = (stage.workers[name] for name in "abp")
+    (export,), (submit,) = source.received("export"), prefill.received("submit")
+    assert (export.num_held_rows, submit.num_held_rows) == (64, 128)
+    decode.reports.append(Report(wanted_rows=[wanted := Export(lease_id=submit.export_lease_id)]))
+    decode.report()
+    assert (prefill.received("offer_earlier"), source.received("offer_earlier")) == ([wanted], [])
