@@ -20,12 +20,11 @@ import psutil
 import uvloop
 
 from baton.launch.preflight import available_memory_bytes
-from baton.models import find_model
 from benchmarks.compare.connectors import has_router
 from benchmarks.compare.lineup import KINDS, check_names, choose_systems
 from benchmarks.compare.output import Output
 from benchmarks.compare.run import PARTS, Comparison, pack
-from benchmarks.compare.sessions import choose_sessions, describe_need, schedule
+from benchmarks.compare.sessions import choose_sessions, count_sessions, describe_needs
 from benchmarks.compare.sizes import PRESETS, Sizes, read_sizes
 from benchmarks.compare.systems import System
 from benchmarks.compare.table import render_table
@@ -50,7 +49,8 @@ def parse_arguments(given: list[str] | None = None) -> argparse.Namespace:
     add("--variant-routes", type=_names, default=["auto"], help="the rows of a new Baton")
     add("--flag", **many, metavar="NAME:FLAG", help="a vLLM flag for one system")
     add("--env", **many, metavar="NAME:KEY=VALUE", help="an environment variable for one system")
-    add("--own-size", **many, metavar="NAME:SIZE=VALUE", help="memory or engines, for one system")
+    add("--own-size", **many, metavar="NAME:SIZE=VALUE", help="a size for one system")
+    add("--own-parts", **many, metavar="NAME:PARTS", help="in place of --parts, for one system")
     add("--rival-flag", **many, metavar="FLAG", help="for the systems that are plain vLLM")
     add("--no-router", action="store_true", help="drive the connectors from the client")
     add("--max-engines", type=int, help="alive at once; by default what a GPU holds, or one system")
@@ -99,33 +99,25 @@ async def compare(
             for wave in waves:
                 print(f"Starting {', '.join(system.name for system in wave)}", flush=True)
                 limits = arguments.start_seconds, arguments.wait_seconds
-                await comparison.measure(wave, arguments.parts, *limits)
+                await comparison.measure(wave, *limits)
     saver.cancel()
 
 
 def main() -> int:
     arguments = parse_arguments()
-    parts = arguments.parts = ["fleet" if part == "replay" else part for part in arguments.parts]
-    check_names("--parts", parts, PARTS)
     routes = [*arguments.routes, *arguments.variant_routes]
     check_names("--routes", routes, ["auto", "disaggregated", "local"])
     sizes = read_sizes(arguments.preset, arguments.size)
-    needs = {"fleet": max(sizes.loads), "burst": sizes.burst_sessions, "verify": min(sizes.loads)}
-    num_sessions = max((needs.get(part, 0) for part in parts), default=0)
-    sessions = choose_sessions(arguments.trace, sizes, num_sessions) if num_sessions else []
     arguments.out.mkdir(parents=True, exist_ok=True)
     logs = Path(tempfile.mkdtemp(prefix="baton-compare-"))
     print(f"Preparing {sizes.model}; logs are in {logs}", flush=True)
-    files = find_model(sizes.model)
+    systems = choose_systems(arguments, logs)
+    num_sessions = max(count_sessions(system.setup) for system in systems)
+    sessions = choose_sessions(arguments.trace, sizes, num_sessions) if num_sessions else []
     machine, fits = describe_machine(arguments.max_engines)
-    waves = pack(choose_systems(arguments, files, logs), fits)
-    notes = []
-    for load in sizes.loads if "fleet" in parts else ():
-        fleet = schedule(sessions[:load], sizes.prime_turns, sizes.stagger_seconds)
-        notes.append(f"The fleet's {describe_need(fleet, sizes.fleet_seconds, sizes, files)}")
-    if "burst" in parts:
-        burst = schedule(sessions[: sizes.burst_sessions], 0, 0)
-        notes.append(f"The burst's {describe_need(burst, sizes.burst_seconds, sizes, files)}")
+    waves = pack(systems, fits)
+    needs = (note for system in systems for note in describe_needs(system.setup, sessions))
+    notes = list(dict.fromkeys(needs))
     about = {
         "command": shlex.join(sys.argv[1:]),
         "machine": machine,
@@ -137,7 +129,7 @@ def main() -> int:
     }
     print(*notes, f"Waves: {about['waves']}", sep="\n", flush=True)
     output = Output(arguments.out, logs)
-    comparison = Comparison(sizes, sessions, output, about)
+    comparison = Comparison(sessions, output, about)
     gc.freeze()  # a full collection of what is loaded by now would stall the timing of tokens
     uvloop.run(compare(comparison, waves, output, arguments))
     output.save_logs()

@@ -4,9 +4,11 @@ import argparse
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from baton.models import ModelFiles
+from baton.models import find_model
 from benchmarks.compare.cluster import Baton
 from benchmarks.compare.connectors import Connectors, has_router
+from benchmarks.compare.kernels import TIMER_FLAG, TIMER_FOLDER
+from benchmarks.compare.run import PARTS
 from benchmarks.compare.sizes import read_sizes
 from benchmarks.compare.systems import Colocated, Setup, System
 from cluster_api.errors import UserError
@@ -21,7 +23,7 @@ def check_names(option: str, given: Iterable[str], known: Sequence[str]) -> None
         raise UserError(f"{option} takes {', '.join(known)}, not {', '.join(sorted(unknown))}")
 
 
-def choose_systems(arguments: argparse.Namespace, files: ModelFiles, logs: Path) -> list[System]:
+def choose_systems(arguments: argparse.Namespace, logs: Path) -> list[System]:
     kinds = {kind: kind for kind in KINDS}
     for name, kind in _pairs("--copy", arguments.copy):
         check_names("--copy", [kind], KINDS)
@@ -31,17 +33,15 @@ def choose_systems(arguments: argparse.Namespace, files: ModelFiles, logs: Path)
     for name, _ in _pairs("--variant", arguments.variant):
         if not kinds.setdefault(name, "baton").startswith("baton"):
             raise UserError(f"--variant takes Baton's settings: give {name} a --flag")
-    for option in ("flag", "env", "own_size"):
+    for option in ("flag", "env", "own_size", "own_parts"):
         shown = f"--{option.replace('_', '-')}"
         check_names(shown, dict(_pairs(shown, getattr(arguments, option))), list(kinds))
     chosen = arguments.systems or [*_DEFAULT, *list(kinds)[len(KINDS) :]]
     check_names("--systems", chosen, list(kinds))
-    return [_build(name, kinds[name], arguments, files, logs) for name in dict.fromkeys(chosen)]
+    return [_build(name, kinds[name], arguments, logs) for name in dict.fromkeys(chosen)]
 
 
-def _build(
-    name: str, kind: str, arguments: argparse.Namespace, files: ModelFiles, logs: Path
-) -> System:
+def _build(name: str, kind: str, arguments: argparse.Namespace, logs: Path) -> System:
     def own(given: list[str]) -> list[str]:
         return [each.partition(":")[2] for each in given if each.startswith(f"{name}:")]
 
@@ -49,7 +49,14 @@ def _build(
     sizes = read_sizes(arguments.preset, [*arguments.size, *own(arguments.own_size)])
     flags = [*arguments.vllm_flags, *([] if is_baton else arguments.rival_flag)]
     environment = dict(each.partition("=")[::2] for each in own(arguments.env))
-    setup = Setup(sizes, files, logs, [*flags, *own(arguments.flag)], environment)
+    parts = [part for each in own(arguments.own_parts) for part in each.split(",")]
+    parts = ["fleet" if part == "replay" else part for part in parts or arguments.parts]
+    check_names("--parts", parts, PARTS)
+    if "kernels" in parts:
+        (folder := logs / f"{name}-kernels").mkdir()
+        flags, environment[TIMER_FOLDER] = [TIMER_FLAG, *flags], str(folder)
+    flags += own(arguments.flag)
+    setup = Setup(sizes, find_model(sizes.model), logs, flags, environment, parts)
     if is_baton:
         transport = ["transfer.protocol=tcp"] if is_tcp else []
         settings = [*arguments.set, *transport, *own(arguments.variant)]

@@ -13,14 +13,15 @@ import numpy as np
 from baton.bench.workload import Session
 from benchmarks.compare.cluster import Baton
 from benchmarks.compare.fleet import burst, fleet, verify
+from benchmarks.compare.kernels import kernels
 from benchmarks.compare.output import Output
 from benchmarks.compare.parts import Row, chat, cold, delay, streams, warm, warm_up
 from benchmarks.compare.processes import stop_all
 from benchmarks.compare.sizes import Sizes
 from benchmarks.compare.systems import System
 
-PARTS = ("fleet", "burst", "cold", "warm", "chat", "delay", "streams", "verify")
-_LONE_PARTS = {"cold": cold, "warm": warm, "chat": chat, "delay": delay, "streams": streams}
+PARTS = ("fleet", "burst", "cold", "warm", "chat", "delay", "streams", "verify", "kernels")
+_LONE_PARTS = {part.__name__: part for part in (cold, warm, chat, delay, streams, verify, kernels)}
 _SPARE_SECONDS = 30
 
 
@@ -44,8 +45,6 @@ def plan(parts: Sequence[str], sizes: Sizes) -> Iterator[Measurement]:
             limit = sizes.burst_seconds + _SPARE_SECONDS
             for run in range(1, sizes.burst_runs + 1):
                 yield Measurement(f"burst, run {run}", limit, partial(burst, run=run))
-        elif part == "verify":
-            yield Measurement(part, sizes.verify_seconds, verify)
         else:
             yield Measurement(part, getattr(sizes, f"{part}_seconds"), _LONE_PARTS[part])
 
@@ -66,10 +65,8 @@ def pack(systems: Sequence[System], fits: Callable[[list[System]], bool]) -> lis
 class Comparison:
     """The systems of a wave start together, and then take turns to be measured."""
 
-    def __init__(
-        self, sizes: Sizes, sessions: Sequence[Session], output: Output, about: dict[str, Any]
-    ) -> None:
-        self._sizes, self._sessions, self._output = sizes, sessions, output
+    def __init__(self, sessions: Sequence[Session], output: Output, about: dict[str, Any]) -> None:
+        self._sessions, self._output = sessions, output
         self._started_at = time.monotonic()
         self._turn = asyncio.Lock()
         self._starting: set[str] = set()
@@ -84,7 +81,6 @@ class Comparison:
     async def measure(
         self,
         wave: Sequence[System],
-        parts: Sequence[str],
         start_seconds: float,
         wait_seconds: float = 0,
     ) -> None:
@@ -101,7 +97,7 @@ class Comparison:
                 elif rows:
                     asyncio.get_running_loop().call_later(wait_seconds, may_begin.set)
                 await may_begin.wait()
-                for measurement in plan(parts, self._sizes):
+                for measurement in plan(system.setup.parts, system.setup.sizes):
                     for name, row in rows.items():
                         if measurement.take is verify and (
                             row.index or not isinstance(system, Baton)
@@ -119,15 +115,15 @@ class Comparison:
             stop_all([process for system in wave for process in system.processes])
 
     async def _start(self, system: System, seconds: float, stack: AsyncExitStack) -> dict[str, Row]:
-        endpoints, rows = {}, {}
+        endpoints, rows, sizes = {}, {}, system.setup.sizes
         async with self._step(f"{system.name}: start", seconds):
             endpoints = await system.start()
         for index, (name, endpoint) in enumerate(endpoints.items()):
             await stack.enter_async_context(endpoint)
             random = np.random.default_rng(1 + index)
-            row = Row(system, endpoint, self._sizes, self._sessions, index, random)
+            row = Row(system, endpoint, sizes, self._sessions, index, random)
             self.results["rows"][name] = {"samples": row.samples, "details": row.details}
-            async with self._step(f"{name}: warm-up", self._sizes.warm_up_seconds):
+            async with self._step(f"{name}: warm-up", sizes.warm_up_seconds):
                 await warm_up(row)
             # One that could not answer at all would only use up its time limits.
             if "fixed_answer" in row.details:
@@ -143,7 +139,7 @@ class Comparison:
         async with self._step(step, measurement.limit_seconds):
             system.check()
             await measurement.take(row)
-        async with self._step(f"{step}, afterwards", self._sizes.idle_seconds + _SPARE_SECONDS):
+        async with self._step(f"{step}, afterwards", row.sizes.idle_seconds + _SPARE_SECONDS):
             self._output.plot(self.results)
             if not await system.await_idle():
                 notes.append(f"{step} left the system busy: {await system.count()}")

@@ -1,7 +1,7 @@
 """Which recorded sessions are replayed, when they start, and how much cache they need."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -9,8 +9,16 @@ from baton.bench.traces import load_sessions
 from baton.bench.workload import Session, limit, scale_time
 from baton.models import ModelFiles
 from benchmarks.compare.sizes import Sizes
+from benchmarks.compare.systems import Setup
 from cluster_api.errors import UserError
 from k3_cpu.plugin import has_gpu
+
+
+def count_sessions(setup: Setup) -> int:
+    """How many a system's parts replay."""
+    sizes = setup.sizes
+    needs = {"fleet": max(sizes.loads), "burst": sizes.burst_sessions, "verify": min(sizes.loads)}
+    return max((needs.get(part, 0) for part in setup.parts), default=0)
 
 
 def choose_sessions(trace: str | None, sizes: Sizes, count: int) -> list[Session]:
@@ -57,7 +65,17 @@ def count_peak_tokens(sessions: Sequence[Session], seconds: float) -> int:
     return total
 
 
-def describe_need(
+def describe_needs(setup: Setup, sessions: Sequence[Session]) -> Iterator[str]:
+    sizes, files = setup.sizes, setup.files
+    for load in sizes.loads if "fleet" in setup.parts else ():
+        fleet = schedule(sessions[:load], sizes.prime_turns, sizes.stagger_seconds)
+        yield f"The fleet's {_describe_need(fleet, sizes.fleet_seconds, sizes, files)}"
+    if "burst" in setup.parts:
+        burst = schedule(sessions[: sizes.burst_sessions], 0, 0)
+        yield f"The burst's {_describe_need(burst, sizes.burst_seconds, sizes, files)}"
+
+
+def _describe_need(
     sessions: Sequence[Session], seconds: float, sizes: Sizes, files: ModelFiles
 ) -> str:
     num_tokens = count_peak_tokens(sessions, seconds)

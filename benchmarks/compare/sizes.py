@@ -82,6 +82,7 @@ class Sizes(BaseModel):
     cold_seconds: float = 20
     streams_seconds: float = 30
     verify_seconds: float = 120
+    kernels_seconds: float = 60
     """Time limits for one row. A part keeps the samples that it had by then."""
 
     @property

@@ -71,6 +71,7 @@ class Setup:
     logs: Path
     vllm_flags: Sequence[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
+    parts: Sequence[str] = ()
 
     def engine_flags(self) -> list[str]:
         """They come last, so that the operator's own override all others."""

@@ -25,6 +25,7 @@ _TITLES = {
     **{f"burst_{key}": f"Cold burst of {{}}: {title}" for key, title in _SESSION_TITLES.items()},
     "warm_ms": "First token on {:,} tokens with {:,} new, ms",
     "warm_computed_tokens": "Tokens computed on {:,} with {:,} new",
+    "kernel_ms": "Kernels of a turn on {:,} tokens with {:,} new, ms",
     "chat_ms": "First token of a chat on {:,} tokens with {:,} new, ms",
     "delay_ms": "Lost by each of {} streams to a turn on {:,} tokens with {:,} new, ms",
     "cold_ms": "First token of {:,} cold tokens, ms",

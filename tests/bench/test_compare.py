@@ -48,15 +48,18 @@ def compare(server, tmp_path, monkeypatch):
 
     async def run(names, parts, *overrides):
         sizes = read_sizes("smoke", ["loads=2", "stagger_seconds=0", *overrides])
-        setup, nowhere = Setup(sizes, None, tmp_path), SimpleNamespace(url=f"{server.url}/nowhere")
+        setup, nowhere = (
+            Setup(sizes, None, tmp_path, parts=parts),
+            SimpleNamespace(url=f"{server.url}/nowhere"),
+        )
         wave = [
             Served(name, setup, *((nowhere, "raise MemoryError") if name == "bad" else (server,)))
             for name in names
         ]
         sessions = synthetic_sessions(2, 2, 40, 20, 10, 5, think_seconds=0)
         about = {"sizes": sizes.model_dump(), "machine": "here"}
-        await Comparison(sizes, sessions, Output(tmp_path, tmp_path), about).measure(
-            wave, parts, start_seconds=60, wait_seconds=60
+        await Comparison(sessions, Output(tmp_path, tmp_path), about).measure(
+            wave, start_seconds=60, wait_seconds=60
         )
         assert not any(process.family() for system in wave for process in system.processes)
         return json.loads((tmp_path / "results.json").read_text())
@@ -116,17 +119,21 @@ def test_sessions_are_staggered_and_their_need_counts_the_turns_in_reach():
         choose_sessions("synthetic", read_sizes("gpu", ["context_tokens=40000"]), 2)
 
 
-def test_a_copy_has_its_own_flags_and_sizes_and_the_same_total_cache(tmp_path):
+def test_a_copy_has_its_own_flags_and_sizes_and_the_same_total_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.compare.lineup.find_model", str)
     given = "--out=. --copy=big:colocated --flag=big:--x=1 --rival-flag=--y --preset=gpu"
     given += " --variant=even:pool.idle_seconds=1 --own-size=even:baton_prefill_share=0.5"
-    systems = choose_systems(parse_arguments(given.split()), None, tmp_path)
+    given += " --own-parts=even:warm,replay --own-size=big:model=k3-tall"
+    systems = choose_systems(parse_arguments(given.split()), tmp_path)
+    assert [system.setup.files for system in systems[2:4]] == ["k3-rank", "k3-tall"]
+    assert [s.setup.parts for s in systems[3:]] == [["cold", "fleet", "burst"], ["warm", "fleet"]]
     flags = {system.name: system.setup.vllm_flags for system in systems}
     rivals = {"colocated": ["--y"], "connectors": ["--y"], "big": ["--y", "--x=1"]}
     assert flags == {"baton": [], "even": [], **rivals}
     splits = [s.setup.sizes.split_cache(s.setup.sizes.baton_prefill_share) for s in systems]
     assert (splits[0], splits[-1]) == ((6 << 30, 18 << 30), (12 << 30, 12 << 30))
     with pytest.raises(UserError, match=r"--flag takes .* not bog"):
-        choose_systems(parse_arguments(["--out=.", "--flag=bog:--x"]), None, tmp_path)
+        choose_systems(parse_arguments(["--out=.", "--flag=bog:--x"]), tmp_path)
 
 
 def test_the_picture_and_the_logs_are_written_whole(tmp_path):
