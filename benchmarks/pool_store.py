@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from baton.launch.local import free_span
+from baton.launch.ports import free_span
 from kv_transfer.kinds import ROWS, STATE
 from kv_transfer.layout import Layout, Region
 

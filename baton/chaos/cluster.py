@@ -8,7 +8,7 @@ from typing import Any, Self
 import psutil
 
 from baton.client import GatewayClient
-from baton.launch.local import free_ports
+from baton.launch.ports import free_ports
 from baton.launch.process import ChildProcess, stop_all
 from cluster_api.errors import UserError
 

@@ -1,15 +1,13 @@
 """A whole cluster as processes on this machine."""
 
 import os
-import random
-import socket
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
 from itertools import cycle, islice
 from pathlib import Path
 
 from baton.client import GatewayClient
 from baton.launch.gpus import are_peers
+from baton.launch.ports import free_span
 from baton.launch.process import ChildProcess, stop_all
 from baton.launch.ranks import visible_gpus
 from baton.launch.supervisor import require_running, restart_exited
@@ -114,16 +112,6 @@ def write_config(config: Config, folder: Path) -> None:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
-def free_ports(host: str, count: int, avoid: set[int] | None = None) -> list[int]:
-    """Below the range from which the kernel picks, so that none is taken while a model loads."""
-    taken, ports = set(avoid or ()), []
-    for _ in range(count):
-        span = free_span(host, 2, taken)  # a gateway or a store also takes the next
-        taken.update(span)
-        ports.append(span[0])
-    return ports
-
-
 def _with_best_transport(config: Config) -> Config:
     """The same-host GPU transport, unless one was chosen or workers elsewhere may join."""
     is_open = config.router.workers or config.discovery.services or config.discovery.file
@@ -137,18 +125,6 @@ def _with_rank_count(config: Config, num_ranks: int) -> Config:
     count = config.host_cache.ranks_per_machine or num_ranks or None
     host_cache = config.host_cache.model_copy(update={"ranks_per_machine": count})
     return config.model_copy(update={"host_cache": host_cache})
-
-
-def free_span(host: str, count: int, avoid: set[int]) -> range:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for _ in range(1000):
-        first = random.randrange(20000, 32000)
-        if avoid.isdisjoint(span := range(first, first + count)):
-            with suppress(OSError), ExitStack() as held:
-                for port in span:
-                    held.enter_context(socket.create_server((host, port), family=family))
-                return span
-    raise UserError(f"found no free port on {host}")
 
 
 def _child(folder: Path, name: str, command: str, *arguments: str) -> ChildProcess:

@@ -16,7 +16,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.bench.endpoint import Endpoint
-from baton.launch.local import free_ports
+from baton.launch.ports import free_ports
 from baton.models import ModelFiles
 from benchmarks.compare.processes import Process
 from benchmarks.compare.sizes import Sizes
@@ -54,7 +54,6 @@ _RIVAL_GPU_FLAGS = ("--max-num-batched-tokens=16384",)
 _RIVAL_CPU_FLAGS = ("--max-num-batched-tokens=1024",)
 _ENGINE_HOST_BYTES = 6 << 30
 _POLL_SECONDS = 0.25
-_taken_ports: set[int] = set()
 
 Counter = tuple[str, dict[str, str]]
 """A sample's name, and labels that it must have."""
@@ -199,10 +198,7 @@ class Colocated(System):
 
 
 def take_port() -> int:
-    """Never the same twice, though a server binds its port long after. The next is kept too."""
-    (port,) = free_ports(HOST, 1, avoid=_taken_ports)
-    _taken_ports.update((port - 1, port, port + 1))
-    return port
+    return free_ports(HOST, 1)[0]
 
 
 @cache

@@ -18,7 +18,7 @@ import grpc
 import psutil
 import uvloop
 
-from baton.launch.local import free_ports
+from baton.launch.ports import free_ports
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.router_pb2 import RelayRequests
 from cluster_api.proto.router_pb2_grpc import RouterStub

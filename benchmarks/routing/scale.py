@@ -24,7 +24,7 @@ import psutil
 import uvloop
 from fastapi import FastAPI
 
-from baton.launch.local import free_ports
+from baton.launch.ports import free_ports
 from benchmarks.routing.stand_ins import HOST, serve_workers
 from cluster_api.config import Config
 from cluster_api.config.load import ConfigSource

@@ -1,10 +1,13 @@
 """Which processes and reservations a set of flags leads to."""
 
+import random
+
 import pytest
 
 from baton.launch.local import plan_children
 from baton.launch.on_ray.bundles import plan_reservation
 from baton.launch.on_ray.scaling import Member, Resize, plan_resize, read_wanted
+from baton.launch.ports import free_ports
 from baton.launch.ranks import gpus_of_ranks
 from baton.launch.topology import Topology, read_topology
 from cluster_api.config import load_config
@@ -131,3 +134,10 @@ def test_data_parallel_ranks_see_every_gpu_and_use_their_own(flags, gpus, visibl
 def test_stages_need_gpus_of_their_own():
     with pytest.raises(UserError, match="need 4 GPUs, and it has 3"):
         gpus_of_ranks(read_topology(["-dp=2", "-pp=2"]), "abc")
+
+
+def test_a_port_that_is_chosen_but_not_bound_yet_is_not_chosen_again(monkeypatch):
+    (first,) = free_ports("127.0.0.1", 1)
+    draws, draw = iter([first + 1]), random.randrange
+    monkeypatch.setattr(random, "randrange", lambda *span: next(draws, None) or draw(*span))
+    assert free_ports("127.0.0.1", 1)[0] not in (first, first + 1)

@@ -7,7 +7,7 @@ import threading
 
 import grpc
 
-from baton.launch.local import free_ports
+from baton.launch.ports import free_ports
 from cluster_api.proto.router_pb2_grpc import RouterStub
 
 PROGRAM = """

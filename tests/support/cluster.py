@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.launch.local import free_ports
+from baton.launch.ports import free_ports
 from baton.launch.process import stop_all
 from tests.support.forks import QuickChild
 

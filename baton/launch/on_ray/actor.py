@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.launch.local import free_ports
+from baton.launch.ports import free_ports
 from baton.launch.process import ChildProcess, stop_all
 from baton.launch.ranks import visible_gpus
 from cluster_api.ray_node import advertise_node
