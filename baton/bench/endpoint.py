@@ -32,6 +32,7 @@ class Reply:
     """Empty if the server does not give them."""
     num_output_tokens: int = 0
     num_cached_tokens: int | None = None
+    num_prompt_tokens: int | None = None
 
     @property
     def first_token_seconds(self) -> float:
@@ -166,6 +167,7 @@ async def _read_answer(response: aiohttp.ClientResponse, reply: Reply) -> str:
             has_finished = has_finished or bool(reason)
         if usage := event.get("usage"):
             reply.num_output_tokens = usage.get("completion_tokens") or reply.num_output_tokens
+            reply.num_prompt_tokens = usage.get("prompt_tokens")
             details = usage.get("prompt_tokens_details") or {}
             reply.num_cached_tokens = details.get("cached_tokens")
     if not has_finished:

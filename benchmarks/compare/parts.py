@@ -95,23 +95,33 @@ async def warm(row: Row) -> None:
 
 
 async def chat(row: Row) -> None:
-    """Turns as in `warm`, but as messages. A seeded checkpoint has a token for each letter."""
+    """Turns as in `warm`, but as messages. A seeded checkpoint has a token for each letter.
+
+    A turn's new tokens include its markup, so none can be smaller than that.
+    """
 
     def message(role: str, length: int) -> dict[str, str]:
         letters = row.random.integers(ord("a"), ord("z"), length, dtype=np.uint8)
         return {"role": role, "content": letters.tobytes().decode()}
 
+    async def say(messages: list[dict[str, str]], *added: dict[str, str]) -> Reply:
+        messages += added
+        reply = await row.endpoint.chat(messages, FEW_TOKENS)
+        if reply.error or not reply.num_prompt_tokens:
+            raise RuntimeError(reply.error or "the answer had no usage")
+        return reply
+
     for length in row.sizes.warm_tokens:
-        messages = [message("user", length)]
-        await row.endpoint.chat(messages, FEW_TOKENS)
+        messages: list[dict[str, str]] = []
+        first = await say(messages, message("user", length))
+        second = await say(messages, message("assistant", 1), message("user", 1))
+        least = (second.num_prompt_tokens or 0) - (first.num_prompt_tokens or 0)
         for num_new, repeat in product(row.sizes.new_tokens, range(row.sizes.repeats + 1)):
             await asyncio.sleep(_SETTLE_SECONDS)
-            messages += [message("assistant", FEW_TOKENS), message("user", num_new)]
-            reply = await row.endpoint.chat(messages, FEW_TOKENS)
-            if reply.error:
-                raise RuntimeError(reply.error)
+            size = max(num_new, least)
+            reply = await say(messages, message("assistant", 1), message("user", size - least + 1))
             if repeat:
-                row.record(f"chat_ms/{length}/{num_new}", 1000 * reply.first_token_seconds)
+                row.record(f"chat_ms/{length}/{size}", 1000 * reply.first_token_seconds)
 
 
 async def delay(row: Row) -> None:
