@@ -19,7 +19,7 @@ class GraphInputs:
 
     def __init__(self, shape: GraphShape, tables: Sequence[Tensor], sizes: Sequence[int]) -> None:
         """`tables` are vLLM's block tables, and `sizes` their tokens in a block, by cache group."""
-        self.shape, self._block_sizes, device = shape, sizes, tables[0].device
+        self.shape, self.block_sizes, device = shape, sizes, tables[0].device
         num_slots = shape.num_prompt_slots + shape.num_streams
 
         def zeros(*size: int, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -81,4 +81,4 @@ class GraphInputs:
         for group, table in enumerate(tables):
             own = self.block_tables[group]
             own.copy_(table[requests].masked_fill(is_unused[:, None], _NULL_BLOCK))
-            self.state_blocks[group].copy_(own.gather(1, last // self._block_sizes[group])[:, 0])
+            self.state_blocks[group].copy_(own.gather(1, last // self.block_sizes[group])[:, 0])

@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
@@ -14,6 +15,7 @@ from vllm.models.kimi_k3.nvidia.kda import KimiK3DeltaAttention, _flashkda_prefi
 from vllm.models.kimi_k3.nvidia.kda_metadata import KimiK3KDAMetadata
 from vllm.models.kimi_k3.nvidia.mla import MultiHeadLatentAttention
 from vllm.models.kimi_k3.nvidia.ops.kda_conv import packed_causal_conv1d_fn
+from vllm.v1.attention.backends.fa_utils import get_scheduler_metadata
 from vllm.v1.attention.backends.mla.flashattn_mla import FlashAttnMLAImpl
 from vllm.v1.worker.workspace import current_workspace_manager
 
@@ -24,6 +26,9 @@ from engine_host.vllm_adapter.prompt_graphs.inputs import GraphInputs
 _TILE_ROWS = 64
 _NUM_TILES = 1024
 _MAX_SPLITS = 32
+# It plans for one round of tiles, and a few tiles too many then double the time. A prompt is
+# planned as if for this many times the multiprocessors, so that the last round is short.
+_PROMPT_ROUNDS = 4
 
 
 def refusal(layer: Any) -> str:
@@ -126,25 +131,60 @@ def _mla(layer: Any, inputs: GraphInputs, group: int, max_tokens: int, *tensors:
     """Prompts take the absorbed path too: it reads the cache in place, at any length."""
     shape, context = inputs.shape, get_forward_context()
     cut, num_slots = shape.num_prompt_rows, shape.num_prompt_slots
-    num_splits = _NUM_TILES * _TILE_ROWS // (cut * layer.num_local_heads)
-    parts = (
-        (slice(0, cut), slice(0, num_slots), inputs.prompt_starts, cut, max(1, num_splits)),
-        (slice(cut, shape.num_rows), slice(num_slots, None), inputs.stream_starts, 1, _MAX_SPLITS),
-    )
-    for rows, slots, starts, max_query_len, splits in parts:
-        decode = SimpleNamespace(
-            block_table=inputs.block_tables[group][slots],
-            seq_lens=inputs.seq_lens[slots],
-            query_start_loc=starts,
-            max_query_len=max_query_len,
-            max_seq_len=max_tokens,
-            scheduler_metadata=None,
-            max_num_splits=min(splits, _MAX_SPLITS),
-            dcp_tot_seq_lens=None,
+    parts = slice(0, cut), slice(cut, shape.num_rows)
+    if (name := f"plans of group {group}") not in context.attn_metadata:  # once in a pass
+        num_splits = _NUM_TILES * _TILE_ROWS // (cut * layer.num_local_heads)
+        plan = partial(_plan, layer, inputs, group, max_tokens)
+        context.attn_metadata[name] = (
+            plan(slice(0, num_slots), inputs.prompt_starts, cut, num_splits, _PROMPT_ROUNDS),
+            plan(slice(num_slots, None), inputs.stream_starts, 1, _MAX_SPLITS, 1),
         )
+    for rows, decode in zip(parts, context.attn_metadata[name], strict=True):
         count = rows.stop - rows.start
         context.attn_metadata[layer.layer_name] = SimpleNamespace(
             num_actual_tokens=count, num_decode_tokens=count, decode=decode
         )
         context.slot_mapping[layer.layer_name] = inputs.slot_mappings[group, rows]
         MultiHeadLatentAttention._attention(layer, *(tensor[rows] for tensor in tensors))
+
+
+def _plan(
+    layer: Any,
+    inputs: GraphInputs,
+    group: int,
+    max_tokens: int,
+    slots: slice,
+    starts: Tensor,
+    max_query_len: int,
+    num_splits: int,
+    num_rounds: int,
+) -> SimpleNamespace:
+    """vLLM's decode metadata for these slots, with FlashAttention's split of their histories."""
+    seq_lens, num_splits = inputs.seq_lens[slots], min(max(1, num_splits), _MAX_SPLITS)
+    num_processors = torch.cuda.get_device_properties(seq_lens.device).multi_processor_count
+    schedule = get_scheduler_metadata(
+        batch_size=len(seq_lens),
+        max_seqlen_q=max_query_len,
+        max_seqlen_k=max_tokens,
+        num_heads_q=layer.num_local_heads,
+        num_heads_kv=1,
+        headdim=layer.impl.qk_rope_head_dim,
+        headdim_v=layer.impl.kv_lora_rank,
+        cache_seqlens=seq_lens,
+        qkv_dtype=layer.kv_cache.dtype,
+        page_size=inputs.block_sizes[group],
+        cu_seqlens_q=starts,
+        causal=True,
+        num_splits=num_splits,
+        sm_margin=(1 - num_rounds) * num_processors,
+    )
+    return SimpleNamespace(
+        block_table=inputs.block_tables[group][slots],
+        seq_lens=seq_lens,
+        query_start_loc=starts,
+        max_query_len=max_query_len,
+        max_seq_len=max_tokens,
+        scheduler_metadata=schedule,
+        max_num_splits=num_splits,
+        dcp_tot_seq_lens=None,
+    )

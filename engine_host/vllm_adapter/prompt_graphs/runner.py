@@ -83,6 +83,8 @@ class PromptGraphRunner(StateWritingRunner):
         self.graphs = {shape: captured[shape] for shape in shapes}
         self.costs = self._measure_costs(captured[shapes[-1]])
         self.cudagraph_manager = _GraphDispatcher(self.cudagraph_manager, self)
+        build = self.model_state.prepare_attn  # our graphs read nothing of what it builds
+        self.model_state.prepare_attn = lambda *a, **k: {} if self.padded_step else build(*a, **k)
         torch.cuda.empty_cache()
         taken, seconds = free - torch.cuda.mem_get_info()[0], time.monotonic() - started
         logger.info(
