@@ -145,7 +145,7 @@ class SimulatedEngine:
     def _park_if_cut(self, job: Job, num_tokens: int) -> None:
         """At the start of a chunk, and inside it."""
         snapshots = job.snapshots
-        snapshots.settle_rungs(job.position, job.position + num_tokens)
+        snapshots.settle_rungs(job.position, job.position + num_tokens, can_write=True)
         chunk = range(job.position, job.position + num_tokens)
         kept = states_inside(snapshots.cuts, chunk, self._write_ability)
         if reason := snapshots.cuts.pop(job.position, None):

@@ -18,7 +18,7 @@ from cluster_api.proto.worker_pb2 import Command, Hello, Keep, PullResult, Repor
 from engine_host.step_policy import StepPolicy
 from kv_transfer.scheduler.cache import Match, Snapshot
 from kv_transfer.scheduler.request_state import RequestSnapshotState
-from kv_transfer.scheduler.retention import Reason, plan_cuts, plan_rungs
+from kv_transfer.scheduler.retention import Reason, plan_cuts, plan_loose_rungs
 from router.workers.fleet import Fleet, WorkerHandle
 
 
@@ -88,7 +88,7 @@ class SimulatedWorker:
             plan_cuts(
                 length, request.checkpoints, self._retention.interval_tokens, as_cuts, ladder
             ),
-            plan_rungs(length, as_rungs),
+            plan_loose_rungs(length, as_rungs),
             submit.pull if submit.HasField("pull") else None,
             submit.export_lease_id,
         )

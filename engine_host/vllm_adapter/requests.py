@@ -11,7 +11,7 @@ from vllm.v1.serial_utils import MsgpackDecoder
 
 from cluster_api.config import Config
 from cluster_api.fork_server import ForkServer
-from cluster_api.keys import PrefixKeys, unpack_tokens
+from cluster_api.keys import KnownSegments, PrefixKeys, unpack_tokens
 from cluster_api.proto.generation_pb2 import GenerateRequest, Sampling
 from cluster_api.proto.worker_pb2 import Submit
 from cluster_api.sampling import check_sizes, fit_to_runner, without_grammar
@@ -21,7 +21,7 @@ from engine_host.vllm_adapter.engine import VllmEngine
 from engine_host.vllm_adapter.grammars import GrammarCompiler
 from kv_transfer.scheduler.offers import first_offered_row
 from kv_transfer.scheduler.request_state import RequestSnapshotState
-from kv_transfer.scheduler.retention import Reason, plan_cuts, plan_rungs
+from kv_transfer.scheduler.retention import Reason, plan_cuts, plan_loose_rungs
 
 
 class RequestBuilder:
@@ -41,11 +41,12 @@ class RequestBuilder:
         is_cpu = engine.is_cpu
         ladder = config.retention.ladder_min_tokens
         ladder = (256 if is_cpu else 8192) if ladder is None else ladder
-        # A GPU's kernel writes one state in a pass, which a rung does not deserve.
+        # A GPU's kernel writes one state in a pass, so a rung takes what place is left for it.
         self._exact_ladder, self._loose_ladder = (ladder, 0) if is_cpu else (0, ladder)
         grammars = engine.core.structured_output_manager
         grammars.grammar_init = GrammarCompiler(forks, grammars).start  # vLLM takes no other class
         self._decoder = MsgpackDecoder(EngineCoreRequest)
+        self._segments = KnownSegments()
 
     def prepare(self, submit: Submit) -> PreparedRequest:
         """Raises for anything that is the request's own fault."""
@@ -76,13 +77,14 @@ class RequestBuilder:
         request.append_output_token_ids(outputs)
         request.prefill_stats = None  # asserts that a hit lies within the prompt
 
-        keys = PrefixKeys.of_request(given)
+        # The worker's own probes are prepared on another thread.
+        keys = PrefixKeys.of_request(given, None if submit.is_probe else self._segments)
         interval = self._config.retention.interval_tokens
         ladder = self._exact_ladder or self._loose_ladder
         state = RequestSnapshotState(
             keys,
             cuts=plan_cuts(len(prompt), given.checkpoints, interval, self._exact_ladder, ladder),
-            rungs=plan_rungs(len(prompt), self._loose_ladder),
+            rungs=plan_loose_rungs(len(prompt), self._loose_ladder),
             pull=submit.pull if submit.HasField("pull") else None,
             export_lease_id=submit.export_lease_id,
             next_offered_row=first_offered_row(submit.num_held_rows, plan.num_prompt_tokens),

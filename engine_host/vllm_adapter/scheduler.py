@@ -195,7 +195,9 @@ class PolicyScheduler(SnapshotScheduler):
         num_missing = self._num_peak_blocks(request) - self.tables.num_rows_in_use(source)
         if num_reloading := self.snapshots.host.num_reloading_blocks(reload_key):
             num_missing = max(0, self._num_peak_blocks(request) - num_reloading)
-        is_offered = is_pulling and not reload_key
+        # A handoff's rows are reloaded early once. Twice, they would only evict others' in turn.
+        is_early = bool(reload_key) and not self.snapshots.states[request.request_id].num_reloads
+        is_offered = is_pulling and not is_early and pulls.is_expected(request.request_id)
         unoffered, part = pulls.progress(request.request_id) if is_offered else (0, 0)
         prompt = PendingPrompt(
             request.request_id,

@@ -197,7 +197,8 @@ class SnapshotManager:
             if interval and start % interval == 0 and 0 < start <= request.num_tokens:
                 self._synced_state(request).cuts.setdefault(start, Reason.INTERVAL)
             if state.rungs:
-                state.settle_rungs(start, start + num_tokens)
+                can_write = self.spec.write_ability.max_states > 0
+                state.settle_rungs(start, start + num_tokens, can_write)
             if state.has_started and not state.cuts and not state.export_lease_id:
                 continue
             chunk = range(start, start + num_tokens)

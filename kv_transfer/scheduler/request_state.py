@@ -55,10 +55,16 @@ class RequestSnapshotState:
         self.num_history_tokens = min(ends, default=0)
         """What the session's next turn starts with, whatever becomes of this one's answer."""
 
-    def settle_rungs(self, start: int, end: int) -> None:
-        """A rung inside the chunk from `start` to `end` moves back to the chunk's start."""
-        if start and any(start <= rung < end for rung in self.rungs):
+    def settle_rungs(self, start: int, end: int, can_write: bool) -> None:
+        """A rung inside the chunk from `start` to `end` moves back to the chunk's start.
+
+        The first chunk has no state there, so its last rung is written if nothing else is.
+        """
+        inside = [rung for rung in self.rungs if start <= rung < end]
+        if inside and start:
             self.cuts.setdefault(start, Reason.INTERVAL)
+        elif inside and can_write and not any(cut < end for cut in self.cuts):
+            self.cuts[inside[-1]] = Reason.INTERVAL
         self.rungs = [rung for rung in self.rungs if rung >= end]
 
     def note_lookup(self, match: Match, num_resumed: int, is_cacheable: bool) -> None:

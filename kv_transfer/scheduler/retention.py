@@ -46,6 +46,12 @@ def plan_rungs(num_prompt_tokens: int, min_tokens: int) -> list[int]:
     return list(range(step, last, step)) if min_tokens else []
 
 
+def plan_loose_rungs(num_prompt_tokens: int, min_tokens: int) -> list[int]:
+    """With the lowest step kept too: a rewritten history often leaves only an agent's preamble."""
+    rungs = plan_rungs(num_prompt_tokens, min_tokens)
+    return sorted({min_tokens, *rungs}) if rungs else []
+
+
 def plan_cuts(
     num_prompt_tokens: int,
     checkpoints: Iterable[int],

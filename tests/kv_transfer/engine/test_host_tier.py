@@ -131,3 +131,22 @@ def test_sessions_that_outgrow_the_cache_all_resume_together(rig):
     cold = rig.run(ask(turns[0]))
     for result in results:
         assert_same(result, cold)
+
+
+def reloads_of_a_far_off_handoff(rig, submit):
+    rig.start(submit)
+    for _ in range(3):
+        rig.step()
+        rig.step_until(lambda: not rig.snapshots.host.is_busy)
+        rig.evict_parked()
+    rig.engine.abort(submit.attempt_id)
+    rig.settle()
+    return rig.states[submit.attempt_id].num_reloads
+
+
+def test_a_handoff_that_is_far_off_has_its_rows_reloaded_only_once(rig):
+    salt = fresh_salt()
+    submit = ask(next_turn(rig, salt, 900) + prompt_of(500), salt)
+    submit.pull.num_tokens, submit.pull.source = 1400, Reuse.PEER
+    rig.evict_parked()
+    assert rig.call(reloads_of_a_far_off_handoff, submit) == 1

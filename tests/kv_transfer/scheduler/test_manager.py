@@ -5,7 +5,8 @@ import pytest
 from cluster_api.keys import PrefixKeys, pack_tokens
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.worker_pb2 import Pull, PullResult
-from kv_transfer.scheduler.retention import Reason
+from cluster_api.state_writes import WriteAbility
+from kv_transfer.scheduler.retention import Reason, plan_loose_rungs
 from tests.support.fake_engine import FakeEngine
 
 PROMPT = list(range(300))
@@ -102,3 +103,15 @@ def test_the_load_counts_only_tokens_that_no_pull_brings(engine):
     engine.add("cold", PROMPT)
     engine.add("pulling", PROMPT, pull=Pull(num_tokens=290, source=Reuse.PEER))
     assert engine.snapshots.measure_load(0, 2).num_pending_prefill_tokens == 310
+
+
+@pytest.mark.parametrize("max_states, kept", [(1, [(128, "interval")]), (0, [])])
+def test_a_rung_in_the_first_chunk_is_written_inside_its_pass_or_not_at_all(max_states, kept):
+    engine = FakeEngine(write_ability=WriteAbility(max_states, 16))
+    assert engine.compute(engine.add("a", PROMPT, rungs=[64, 128])) == [300]
+    assert engine.parked() == kept
+
+
+def test_a_long_prompt_keeps_the_lowest_loose_rung():
+    assert plan_loose_rungs(70_000, 8192) == [8192, 16_384, 32_768, 49_152, 65_536]
+    assert plan_loose_rungs(8000, 8192) == plan_loose_rungs(70_000, 0) == []
