@@ -3,32 +3,36 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from functools import partial
 
 import grpc
 
 from cluster_api.channels import open_channel
 from cluster_api.config import Config
 from cluster_api.outbox import Outbox
-from cluster_api.proto.worker_pb2 import Command, Commands
+from cluster_api.proto.worker_pb2 import Command, Commands, Report
 from cluster_api.proto.worker_pb2_grpc import WorkerStub
 from router.workers.fleet import Fleet, WorkerHandle
+from router.workers.turns import TurnLimiter
 
 logger = logging.getLogger(__name__)
 
 _REDIAL_SECONDS = 0.1
 _SETTLE_SECONDS = 1.0
+_REPORT_SECONDS_PER_TURN = 0.001
 
 
 class WorkerConnections:
     """Owns one task and one channel for each address, on the router's event loop.
 
     A worker is in the fleet exactly while its stream is open, and only once, whatever number of
-    addresses lead to it.
+    addresses lead to it. It joins in the same turn of the loop as its first report is applied.
     """
 
     def __init__(self, config: Config, fleet: Fleet) -> None:
         self._config, self._fleet = config, fleet
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._turns = TurnLimiter(_REPORT_SECONDS_PER_TURN)
 
     @property
     def addresses(self) -> list[str]:
@@ -71,16 +75,22 @@ class WorkerConnections:
         outbox, worker = Outbox[Command](), None
         batches = (Commands(commands=batch) async for batch in outbox.batches(Command.ByteSize))
         call = WorkerStub(channel).Session(batches, wait_for_ready=True)
+
+        def on_report(report: Report) -> None:
+            nonlocal worker
+            if worker is None:
+                if self._fleet.is_connected(report.hello.worker_id):
+                    return
+                worker = WorkerHandle(address, report.hello, outbox.put)
+                self._fleet.join(worker)
+            self._fleet.on_report(worker, report)
+
         try:
             async for report in call:
-                if worker is None:
-                    if not report.HasField("hello"):
-                        continue
-                    if self._fleet.is_connected(report.hello.worker_id):
+                if worker is not None or report.HasField("hello"):
+                    await self._turns.run(partial(on_report, report))
+                    if worker is None:
                         return  # a second address of a worker that has joined
-                    worker = WorkerHandle(address, report.hello, outbox.put)
-                    self._fleet.join(worker)
-                self._fleet.on_report(worker, report)
         finally:
             call.cancel()
             outbox.close()
