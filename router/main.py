@@ -1,6 +1,7 @@
 """The router's process, from start to exit."""
 
 import asyncio
+import gc
 import logging
 import signal
 import time
@@ -32,7 +33,9 @@ from router.workers.health import HealthChecker
 logger = logging.getLogger(__name__)
 
 SERVICE_NAME = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
-_HEALTH_SECONDS = 0.1
+# With hundreds of workers, each of a round's four parts takes milliseconds. A pause after each lets
+# all that waited go first, which `sleep(0)` does not: a message takes several turns of the loop.
+_PAUSE_SECONDS = 0.025
 _STOP_SECONDS = 0.5
 
 
@@ -68,21 +71,13 @@ async def run_router(reloader: ConfigReloader) -> None:
     discovery = AsyncExitStack()
     await discovery.enter_async_context(discover(config, connections.set_addresses))
     await connections.settle()
+    gc.freeze()  # full collections skip the index and these connections; no request exists yet
     await server.start()
     roll_calls = asyncio.create_task(roster.keep_current())
     logger.info("serving on port %d", config.router_port)
 
     statuses, was_ready, collections = health_pb2.HealthCheckResponse, None, short_collections()
     while not stopping.is_set():
-        now = time.monotonic()
-        reloader.poll(now)
-        checker.tick(now)
-        monitor.tick(now, dispatcher.num_queued)
-        await asyncio.sleep(0)  # with hundreds of workers, each part takes milliseconds
-        autoscaler.tick(now, monitor.num_arrived, monitor.num_refused, dispatcher.num_queued)
-        await asyncio.sleep(0)
-        next(collections)
-        await asyncio.sleep(0)
         advance_drains(fleet)
         service.versions.publish()
         # The empty service name stays SERVING: it says only that this process is alive.
@@ -90,7 +85,17 @@ async def run_router(reloader: ConfigReloader) -> None:
         if is_ready != was_ready:
             await checks.set(SERVICE_NAME, statuses.SERVING if is_ready else statuses.NOT_SERVING)
         was_ready = is_ready
-        await asyncio.sleep(_HEALTH_SECONDS)
+        await asyncio.sleep(_PAUSE_SECONDS)
+        now = time.monotonic()
+        reloader.poll(now)
+        checker.tick(now)
+        monitor.tick(now, dispatcher.num_queued)
+        await asyncio.sleep(_PAUSE_SECONDS)
+        intake = monitor.num_arrived, monitor.num_refused, dispatcher.num_queued
+        autoscaler.tick(time.monotonic(), *intake)
+        await asyncio.sleep(_PAUSE_SECONDS)
+        next(collections)
+        await asyncio.sleep(_PAUSE_SECONDS)
     roll_calls.cancel()
     # The server first: its requests would take closed connections for the loss of workers.
     await server.stop(grace=_STOP_SECONDS)

@@ -47,7 +47,7 @@ class WorkerHandle:
     suspects: Sequence[str] = ()
     """The attempts that it blamed, if a step has raised an error."""
 
-    @property
+    @cached_property
     def id(self) -> str:
         return self.hello.worker_id
 
