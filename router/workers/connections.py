@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 _REDIAL_SECONDS = 0.1
 _SETTLE_SECONDS = 1.0
-_REPORT_SECONDS_PER_TURN = 0.001
+_REPORT_SECONDS_PER_TURN = 0.002
 
 
 class WorkerConnections:

@@ -181,6 +181,8 @@ class Fleet:
         for offer in report.offers:
             if listener := worker.leases.get(offer.lease_id):
                 listener.on_offer(offer)
+        if not worker.attempts:
+            return
         for wanted in report.wanted_rows:
             if listener := worker.attempts.get(wanted.lease_id):
                 listener.on_wanted_rows(wanted)
