@@ -68,7 +68,7 @@ class Reporter:
             if is_due or report.ListFields():
                 report.load.CopyFrom(load)
                 report.is_draining = is_draining
-                session.flush()
+                session.flush(now)
 
     def say_busy(self) -> None:
         """From the watchdog's thread."""

@@ -1,6 +1,6 @@
 """A real router's stalls and CPU time as its fleet grows tenfold.
 
-    python -m benchmarks.routing.scale [--workers 512] [--seconds 30]
+    python -m benchmarks.routing.scale [--workers 512] [--seconds 30] [--busy]
 
 Stand-in workers report and answer canaries. Eight gateways' real routes are asked for readiness,
 and one's for the dashboard's data, once a second. The router and the workers each have a process.
@@ -106,8 +106,8 @@ async def poll(gateways: list[httpx.AsyncClient], num_workers: int, seconds: int
         await asyncio.gather(once(), asyncio.sleep(1))
 
 
-async def measure(num_workers: int, seconds: int) -> dict[str, float]:
-    with child(partial(serve_workers, num_workers)) as (_, workers):
+async def measure(num_workers: int, seconds: int, is_busy: bool) -> dict[str, float]:
+    with child(partial(serve_workers, num_workers, is_busy)) as (_, workers):
         (port, *_), addresses = free_ports(HOST, 1), workers.recv()
         source = ConfigSource(overrides={"router.port": port, "router.workers": addresses})
         config = source.load()
@@ -131,10 +131,10 @@ async def measure(num_workers: int, seconds: int) -> dict[str, float]:
     return {**figures, "load_average": os.getloadavg()[0]}
 
 
-async def main(num_workers: int, seconds: int) -> None:
+async def main(num_workers: int, seconds: int, is_busy: bool) -> None:
     cores = []
     for count in (num_workers // 10, num_workers):
-        figures = await measure(count, seconds)
+        figures = await measure(count, seconds, is_busy)
         print(json.dumps({name: round(value, 3) for name, value in figures.items()}), flush=True)
         cores.append(figures["cores"])
     print(json.dumps({"cpu_ratio": round(cores[1] / cores[0], 1)}))
@@ -144,7 +144,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=512)
     parser.add_argument("--seconds", type=int, default=30, help="for CPU time, then for stalls")
+    parser.add_argument("--busy", action="store_true", help="workers decode for another router")
     arguments = parser.parse_args()
     raise_file_limit()
     collect_seldom()
-    uvloop.run(main(arguments.workers, arguments.seconds))
+    uvloop.run(main(arguments.workers, arguments.seconds, arguments.busy))

@@ -19,8 +19,10 @@ from cluster_api.proto.generation_pb2 import Logprobs
 from cluster_api.proto.worker_pb2 import Canary, Commands, Load, Report, SnapshotInfo, Step
 from cluster_api.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from engine_host.reporter import HEARTBEAT_SECONDS
+from engine_host.session import RouterSession
 
 HOST, NUM_SNAPSHOTS, NUM_CANARY_TOKENS = "127.0.0.1", 200, 4
+BUSY_STEP_SECONDS = 0.02
 LIKELIEST = Logprobs(
     token_ids=range(NUM_ALTERNATIVES), values=[-1.0 - rank for rank in range(NUM_ALTERNATIVES)]
 )
@@ -33,10 +35,14 @@ def draw_snapshot() -> SnapshotInfo:
 
 
 class ReportingWorkers(WorkerServicer):
-    """Each session is a worker. A report has its load and a step, and every fourth a snapshot."""
+    """Each session is a worker. A report has its load and a step, and one a second a snapshot.
 
-    def __init__(self) -> None:
-        self._numbers, self._hardware = count(), Hardware()
+    A busy worker steps 50 times a second for another router, and its streams change with each
+    snapshot. Any other makes a report of each heartbeat.
+    """
+
+    def __init__(self, is_busy: bool) -> None:
+        self._numbers, self._hardware, self._is_busy = count(), Hardware(), is_busy
         self.counts = {"reports": 0, "canaries": 0}
 
     async def Session(self, batches: AsyncIterator[Commands], _: Any) -> AsyncIterator[Report]:
@@ -52,17 +58,25 @@ class ReportingWorkers(WorkerServicer):
                     asked.set()
 
         reader = asyncio.create_task(read())
-        yield Report(hello=hello, stored=parked, sequence=1)
-        due_at, sequence = time.monotonic() + random.uniform(0, HEARTBEAT_SECONDS), 1
+        sent: list[Report] = []
+        session = RouterSession(sent.append)
+        session.report.MergeFrom(Report(hello=hello, stored=parked))
+        session.flush(0.0)
+        yield sent.pop()
+        period = BUSY_STEP_SECONDS if self._is_busy else HEARTBEAT_SECONDS
+        due_at, num_steps = time.monotonic() + random.uniform(0, HEARTBEAT_SECONDS), 1
+        num_streams = random.randrange(1, 32)
         while not reader.done():
             await asyncio.sleep(due_at - time.monotonic())
-            due_at, sequence = due_at + HEARTBEAT_SECONDS, sequence + 1
-            num_streams = random.randrange(1, 32)
+            due_at, num_steps = due_at + period, num_steps + 1
+            has_snapshot = num_steps % round(1 / period) == 0
+            if has_snapshot or not self._is_busy:
+                num_streams = random.randrange(1, 32)
             step = Step(num_decodes=num_streams, num_decode_pairs=100_000 * num_streams)
-            step.seconds = self._hardware.decode.time_step(step)[0]
+            step.seconds = period if self._is_busy else self._hardware.decode.time_step(step)[0]
             load = Load(num_running=num_streams, capacity_bytes=10**11, used_bytes=10**10)
-            report = Report(sequence=sequence, step=step, load=load)
-            if sequence % 4 == 0:
+            report = session.report = Report(step=step, load=load)
+            if has_snapshot:
                 parked.append(draw_snapshot())
                 report.stored.append(parked[-1])
                 report.evicted.append(parked.popleft().key)
@@ -70,14 +84,16 @@ class ReportingWorkers(WorkerServicer):
                 asked.clear()
                 report.canary.CopyFrom(CANARY)
                 self.counts["canaries"] += 1
-            self.counts["reports"] += 1
-            yield report
+            session.flush(num_steps * period)
+            if sent:
+                self.counts["reports"] += 1
+                yield sent.pop()
 
 
-async def serve_workers(num_workers: int, pipe: Connection) -> None:
+async def serve_workers(num_workers: int, is_busy: bool, pipe: Connection) -> None:
     """Sends their addresses. When asked, sends their counts."""
     collect_seldom()
-    server, workers = grpc.aio.server(), ReportingWorkers()
+    server, workers = grpc.aio.server(), ReportingWorkers(is_busy)
     add_WorkerServicer_to_server(workers, server)
     ports = [server.add_insecure_port(f"{HOST}:0") for _ in range(num_workers)]
     await server.start()

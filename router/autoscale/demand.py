@@ -48,10 +48,11 @@ class StepTally:
     lone_step_seconds: float = 0.0
     """A step with one stream: the part of the inter-token time that more workers cannot cut."""
 
-    def add(self, step: Step, inter_token_target: float) -> None:
+    def add(self, step: Step, inter_token_target: float, count: int = 1) -> None:
+        """For `count` steps like this one. They are one timing, so it is averaged in once."""
         seconds, num_prefill, num_decodes = step.seconds, step.num_prefill_tokens, step.num_decodes
         if num_prefill:
-            self.prefill_seconds += seconds * num_prefill / (num_prefill + num_decodes)
+            self.prefill_seconds += count * seconds * num_prefill / (num_prefill + num_decodes)
             self.seconds_per_prefill_token = _blend(
                 self.seconds_per_prefill_token, seconds / (num_prefill + num_decodes)
             )
@@ -60,7 +61,7 @@ class StepTally:
         room = inter_token_target - self.lone_step_seconds
         if num_decodes and room > 0:
             used = max(0.0, seconds - self.lone_step_seconds) / room
-            self.paced_seconds += seconds * min(used, num_decodes)
+            self.paced_seconds += count * seconds * min(used, num_decodes)
 
 
 class Reading(NamedTuple):

@@ -1,6 +1,7 @@
 """Follows the fleet, publishes each pool's wanted size, and sends workers to the other pool."""
 
 import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from cluster_api.config import Config
 from cluster_api.config.admission import AdmissionConfig
 from cluster_api.proto.activity_pb2 import PoolSize
 from cluster_api.proto.worker_pb2 import Command, Report
+from cluster_api.steady_reports import SkippedSteps
 from router.autoscale.demand import SIGNALS, DemandMeter, Intake, Reading, ScalingTargets, StepTally
 from router.autoscale.roles import Pool, RoleBalancer, pick_mover
 from router.autoscale.sizing import PoolSizer
@@ -33,7 +35,12 @@ class Autoscaler:
     """
 
     def __init__(
-        self, config: Config, fleet: Fleet, now: float, note_event: Callable[[str], None]
+        self,
+        config: Config,
+        fleet: Fleet,
+        now: float,
+        note_event: Callable[[str], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`note_event` is told, in words, of each change to a wanted size."""
         targets = _targets_of(config.admission)
@@ -51,6 +58,8 @@ class Autoscaler:
         self._meter = DemandMeter(targets, settings.window_seconds)
         self._balancer = RoleBalancer(settings)
         self._steps: dict[str, StepTally] = defaultdict(StepTally)
+        self._skipped: dict[str, SkippedSteps] = defaultdict(SkippedSteps)
+        self._clock = clock
         self.sizes = [PoolSize(role=r, wanted=s.num_wanted) for r, s in self._sizers.items()]
         self._publish()
         fleet.add_watcher(self)
@@ -62,11 +71,16 @@ class Autoscaler:
             self._meter = DemandMeter(targets, self._settings.window_seconds)
 
     def on_report(self, worker: WorkerHandle, report: Report) -> None:
+        tally, target = self._steps[worker.id], self._targets.inter_token_seconds
+        if skipped := self._skipped[worker.id].before(report, self._clock()):
+            step, count = skipped
+            tally.add(step, target, count)
         if report.HasField("step"):
-            self._steps[worker.id].add(report.step, self._targets.inter_token_seconds)
+            tally.add(report.step, target)
 
     def on_leave(self, worker: WorkerHandle) -> None:
         self._steps.pop(worker.id, None)
+        self._skipped.pop(worker.id, None)
 
     def tick(self, now: float, num_arrived: int, num_refused: int, num_queued: int) -> None:
         """Call often. It acts once a second. Arrivals and refusals are counted from the start."""

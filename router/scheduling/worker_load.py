@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from cluster_api.proto.worker_pb2 import Hello, Load, Report
+from cluster_api.steady_reports import SkippedSteps
 from router.cost.model import CostModel, Speed, count_ranks, step_tokens_of
 from router.prefix.index import Resumable
 from router.scheduling.backlog import PendingPrefill, advance
@@ -41,7 +42,7 @@ class WorkerLoadTracker:
         self._model, self._reported_at, self._load = model, now, Load()
         self.sequence = 0
         self.view = WorkerView(hello.worker_id, "", group, model.speed, model.peer, model.pool)
-        self._log_slowdown = 0.0
+        self._log_slowdown, self._skipped = 0.0, SkippedSteps()
         self._num_streams = self._num_context_tokens = self._num_rows = self._num_deferred_rows = 0
         self._prefills: list[PendingPrefill] = []
         self._shared: Counter[Resumable] = Counter()
@@ -98,6 +99,10 @@ class WorkerLoadTracker:
         view.num_returning *= math.exp(-elapsed / _RETURN_SECONDS)
         for result in report.pulls:
             self._model.observe_pull(result, now)
+        if skipped := self._skipped.before(report, now):
+            step, count = skipped
+            share = -math.expm1(-count * step.seconds / _SHARE_SECONDS)
+            view.busy_share = min(1.0, view.busy_share + share)
         if report.HasField("step"):
             step = report.step
             if ratio := self._model.observe_step(step, now):
