@@ -1,7 +1,6 @@
 """One gateway process, from its first connection to its last."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -15,6 +14,7 @@ import uvicorn
 
 from cluster_api.config import Config
 from cluster_api.errors import UserError
+from cluster_api.heap import collect_seldom
 from cluster_api.reload import ConfigReloader
 from gateway.app import build_app
 from gateway.auth import reload_keys
@@ -102,8 +102,7 @@ async def serve(
     if (limit := connection_limit(config.gateway.limits)) < config.gateway.limits.connections:
         logger.warning("the hard limit on open files leaves room for %d connections", limit)
     connections = Connections(limit, config.gateway.header_seconds, settings.ssl)
-    gc.freeze()  # or each full collection would walk all of vLLM
-    gc.set_threshold(20_000)  # a long conversation is thousands of objects, and none is a cycle
+    collect_seldom()
     listener = _listen(config)
     async with serving_text(config, observed, app.state.access) as drain_text:
         drain_seconds = config.gateway.drain_seconds
