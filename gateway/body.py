@@ -1,21 +1,16 @@
 """Reading a request's JSON within limits."""
 
 import asyncio
-import re
 from typing import Any
 
-import orjson
 from starlette.requests import ClientDisconnect, Request
 
 from cluster_api.config.gateway import GatewayConfig, Limits
 from gateway.errors import ApiError
 from gateway.open_requests import OpenRequest, OpenRequests
+from gateway.sliced_json import TooDeep, count_bytes, load_json
 
 Body = dict[str, Any]
-
-# An escaped backslash, a surrogate pair, or (in the group) half of one.
-_SURROGATES = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
-_CONTAINERS = frozenset((dict, list))
 
 
 async def read_body(
@@ -62,42 +57,16 @@ async def read_body(
 
 
 def parse_body(data: bytes | bytearray, limits: Limits) -> Body:
-    most, num_openers = limits.json_values, data.count(b"[") + data.count(b"{")
-    if len(data) > most and num_openers + data.count(b",") > most:
+    most = limits.json_values
+    if len(data) > most and count_bytes(data, b"[{,") > most:
         raise ApiError(413, f"the body has over {most} JSON values (gateway.limits.json_values)")
-    too_deep = f"the JSON's nesting is deeper than {limits.nesting} (gateway.limits.nesting)"
     try:
-        body = _load(data)
-    except orjson.JSONDecodeError as error:
-        is_deep = "depth" in error.msg or "recursion" in error.msg
-        raise ApiError(
-            400, too_deep if is_deep else f"the body is not valid JSON: {error}"
-        ) from None
-    if num_openers > limits.nesting and _is_deeper(body, limits.nesting):
-        raise ApiError(400, too_deep)
+        body = load_json(data, limits.nesting)
+    except TooDeep:
+        problem = f"the JSON's nesting is deeper than {limits.nesting} (gateway.limits.nesting)"
+        raise ApiError(400, problem) from None
+    except ValueError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise ApiError(400, "the body must be a JSON object")
     return body
-
-
-def _is_deeper(value: Any, depth: int) -> bool:
-    level = [value] if type(value) in _CONTAINERS else []
-    while level and depth:
-        depth -= 1
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in _CONTAINERS
-        ]
-    return bool(level)
-
-
-def _load(data: bytes | bytearray) -> Any:
-    try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError as error:
-        if "surrogate" not in error.msg:
-            raise
-    # JavaScript clients cut tool output in the middle of an emoji, and then send it every turn.
-    return orjson.loads(_SURROGATES.sub(lambda m: rb"\ufffd" if m[1] else m[0], data))
