@@ -1,5 +1,6 @@
 """What the layers of the gateway share about one request, past vLLM's handlers."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,6 +64,8 @@ class RequestContext:
     first_token_at: float | None = None
     num_moves: int = 0
     """How often it was placed again, after losing a worker or a router."""
+    echoed_ids: Sequence[int] | None = None
+    """A prompt's ids, while the event that repeats them is on its way to be framed."""
     cut_call_id: str | None = None
     """Of the call that a streamed answer ended in, unfinished."""
     has_answered: bool = False

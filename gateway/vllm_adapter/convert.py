@@ -1,6 +1,5 @@
 """Between vLLM's engine messages and the router's."""
 
-from array import array
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
@@ -18,6 +17,7 @@ from vllm.v1.serial_utils import MsgpackEncoder
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.tracing import TRACEPARENT
 from gateway.context import ChatPrompt, RequestContext
+from gateway.token_ids import as_packed
 
 _FINISHES = {
     pb.FINISH_NONE: None,
@@ -33,7 +33,7 @@ def to_generate_request(given: EngineCoreRequest, context: RequestContext) -> pb
     params, rest = given.sampling_params, copy(given)
     request = pb.GenerateRequest(
         request_id=given.request_id,
-        packed_token_ids=array("I", given.prompt_token_ids).tobytes(),
+        packed_token_ids=as_packed(given.prompt_token_ids).tobytes(),
         sampling=pb.Sampling(
             max_tokens=params.max_tokens, seed=params.seed, prompt_logprobs=params.prompt_logprobs
         ),

@@ -21,6 +21,7 @@ from gateway.vllm_adapter.flags import frontend_config
 from gateway.vllm_adapter.grammar_checks import GrammarChecker
 from gateway.vllm_adapter.k3_parser import K3Vocabulary, make_parser
 from gateway.vllm_adapter.k3_renderer import K3Renderer
+from gateway.vllm_adapter.prompt_echo import set_prompts_aside
 from gateway.vllm_adapter.renderer import CheckedRendering
 
 
@@ -50,6 +51,7 @@ async def build_serving(
     engine = GatewayEngine(
         vllm_config, RouterClient(streams), renderer, grammars, vocabulary, args.tool_strict_level
     )
+    set_prompts_aside()
     handlers = State()
     await init_app_state(engine, handlers, args, ("generate",))
     for handler in (handlers.openai_serving_chat, handlers.anthropic_serving_messages):

@@ -5,6 +5,8 @@ vLLM is imported inside the tests, so that collecting them costs the logic-only 
 
 import asyncio
 import json
+import re
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
@@ -12,6 +14,7 @@ import pytest
 
 from baton.models import find_model
 from cluster_api.config import Config
+from cluster_api.keys import unpack_tokens
 from cluster_api.proto import generation_pb2 as pb
 from gateway.context import CURRENT, RequestContext
 from gateway.errors import ApiError
@@ -255,3 +258,36 @@ async def test_vllms_errors_keep_their_status_and_their_field(gateway):
     with pytest.raises(ApiError) as unknown:
         await gateway.ask(ApiPath.CHAT, messages=HELLO, model="other")
     assert unknown.value.status == 404
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "prompts"),
+    [
+        (ApiPath.COMPLETIONS, {"prompt": [5, 6]}, [[5, 6]]),
+        (ApiPath.COMPLETIONS, {"prompt": [5, 6], "n": 2, "temperature": 1}, [[5, 6], [5, 6]]),
+        (ApiPath.COMPLETIONS, {"prompt": ["a", "bc"]}, [[97], [98, 99]]),
+        (ApiPath.COMPLETIONS, {"prompt": [5, 5, 5], "truncate_prompt_tokens": 2}, [[5, 5]]),
+        (ApiPath.CHAT, {"messages": HELLO}, None),
+    ],
+)
+async def test_a_stream_repeats_its_prompt_without_pydantic_seeing_it(gateway, path, body, prompts):
+    call = gateway.read(path, stream=True, return_token_ids=True, **body)
+    echoed = []
+    async for event in await call.run():
+        assert not re.search(r'"prompt_token_ids":\[\d', event)
+        echoed += map(json.loads, re.findall(r'"prompt_token_ids":(\[.*?\])', call.frame(event)))
+    sent = [unpack_tokens(each.packed_token_ids).tolist() for each in gateway.router.requests]
+    assert sorted(echoed) == sorted(sent) == (prompts or sent[:1])
+
+
+async def test_a_prompt_of_token_ids_is_packed_once(gateway, monkeypatch):
+    packed = []
+
+    class Recorded(array):
+        def __init__(self, kind, token_ids):
+            packed.append(token_ids)
+
+    monkeypatch.setattr("gateway.token_ids.array", Recorded)
+    await gateway.ask(ApiPath.COMPLETIONS, prompt=[5, 6])
+    assert packed == [[5, 6]]
+    assert text_of(gateway.router.requests[-1]) == "\x05\x06"

@@ -15,14 +15,15 @@ from gateway.apis.chat import prepare_chat
 from gateway.apis.checks import check_schemas
 from gateway.body import Body
 from gateway.frontend import server_event
-from gateway.token_ids import packed_ids
+from gateway.token_ids import read_token_ids
 from gateway.vllm_adapter.apis.call import HandlerCall
+from gateway.vllm_adapter.prompt_echo import with_prompt
 
 
 class CompletionCall(HandlerCall):
     def read(self, body: Body) -> Any:
         # vLLM's union would try a list of token ids as each kind of prompt.
-        token_ids = body["prompt"] if packed_ids(body.get("prompt")) else None
+        token_ids = read_token_ids(body.get("prompt"))
         fields = {"request_id": self.request_id, **body, **({"prompt": [0]} if token_ids else {})}
         request = self.validate(CompletionRequest, fields)
         request.prompt = token_ids or request.prompt
@@ -40,8 +41,9 @@ class CompletionCall(HandlerCall):
 
     def frame(self, event: str) -> str:
         if len(self.context.usage.prompts) == 1 or '"cached_tokens":' not in event:
-            return event
-        return server_event(self._with_batch_usage(orjson.loads(event.removeprefix("data: "))))
+            return with_prompt(event, self.context)
+        chunk = self._with_batch_usage(orjson.loads(event.removeprefix("data: ")))
+        return with_prompt(server_event(chunk), self.context)
 
     def _with_batch_usage(self, answer: Any) -> Any:
         """vLLM adds up the prompts' tokens, but gives the cached tokens of only one."""
@@ -80,11 +82,11 @@ class ChatCall(HandlerCall):
 
     def frame(self, event: str) -> str:
         if '"reasoning":' not in event:  # as a key: in a string, its quotes would be escaped
-            return event
+            return with_prompt(event, self.context)
         chunk = orjson.loads(event.removeprefix("data: "))
         for choice in chunk["choices"]:
             choice["delta"]["reasoning_content"] = choice["delta"].get("reasoning")
-        return server_event(chunk)
+        return with_prompt(server_event(chunk), self.context)
 
     def heartbeat(self) -> str:
         """A chunk, since the SDKs drop comments before an agent's idle timer sees them."""
