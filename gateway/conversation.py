@@ -7,6 +7,7 @@ its place, and it is named in `ignored`.
 
 import json
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -48,6 +49,11 @@ def is_part(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("type"), str)
 
 
+def is_answer(given: Any) -> bool:
+    """Whether a message, checked or not, is the assistant's."""
+    return isinstance(given, dict) and given.get("role") in ("assistant", "model")
+
+
 def as_result(content: Any) -> str | list[Any]:
     """A tool's text or parts. Any other value that it returned is shown as JSON."""
     if content is None or isinstance(content, str):
@@ -80,11 +86,11 @@ class ConversationReader:
     def __init__(self, config: GatewayConfig, takes_images: bool, ignored: set[str]) -> None:
         self._config, self._takes_images, self._ignored = config, takes_images, ignored
 
-    def read(self, given: Sequence[Any]) -> list[Message]:
-        """Raises ApiError. `given` is left unchanged."""
+    def read(self, given: Sequence[Any], skipped: range = range(0)) -> list[Message]:
+        """All but those at the places `skipped`. Raises ApiError. `given` is left unchanged."""
         messages, newest = [], newest_request(given)
-        for index, each in enumerate(given):
-            at = f"messages[{index}]"
+        for index in chain(range(skipped.start), range(skipped.stop, len(given))):
+            each, at = given[index], f"messages[{index}]"
             if not isinstance(each, dict):
                 raise invalid(at, "must be an object")
             message = self._read_message(each, each.get("at", at), each is newest)

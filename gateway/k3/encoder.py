@@ -21,6 +21,8 @@ from gateway.conversation import Message
 Options = dict[str, Any]
 Encode = Callable[..., list[int]]
 """A tokenizer's `apply_chat_template`, set to return ids."""
+Group = tuple[bytes, "array[int]"]
+"""A group's key in the cache, and its ids."""
 
 _HEAD_OPTIONS = ("tools", "thinking_effort")
 _TAIL_OPTIONS = ("tool_choice", "response_format", "add_generation_prompt")
@@ -35,6 +37,8 @@ class Encoded:
     """Packed: an object for each token of a long history would cost more than all the rest."""
     num_system_tokens: int
     num_tail_tokens: int
+    settled_keys: Sequence[bytes] = ()
+    """Of the groups from the first assistant message up to the last, which is not among them."""
 
 
 class _ChatPart(NamedTuple):
@@ -57,17 +61,28 @@ class ChatEncoder:
     def used_bytes(self) -> int:
         return int(self._cache.currsize)
 
-    async def __call__(self, messages: list[Message], options: Options, tenant: str) -> Encoded:
-        """Tenants share no entry: the time that a prompt takes would tell of another's."""
-        shared = {k: v for k, v in options.items() if k not in _HEAD_OPTIONS + _TAIL_OPTIONS}
-        shared["add_generation_prompt"] = False
+    def find(self, keys: Sequence[bytes]) -> list[Group] | None:
+        """None if any of them has been evicted."""
+        try:
+            return [(key, self._cache[key]) for key in keys]
+        except KeyError:
+            return None
+
+    async def __call__(
+        self, messages: list[Message], options: Options, tenant: str, skipped: Sequence[Group] = ()
+    ) -> Encoded:
+        """`skipped` go before the first assistant message.
+
+        Tenants share no entry: the time that a prompt takes would tell of another's.
+        """
+        shared = _shared_options(options)
         head, tail = (
             shared | {name: options[name] for name in names if name in options}
             for names in (_HEAD_OPTIONS, _TAIL_OPTIONS)
         )
         system, *groups = split_groups(messages)
         first, last = _ChatPart(system, head, True), _ChatPart([], tail)
-        scope = _scope(tenant, _ChatPart([], shared))
+        scope = group_scope(tenant, options)
         keys = [
             _key(_scope(tenant, first), system),
             *(_key(scope, group) for group in groups),
@@ -82,9 +97,14 @@ class ChatEncoder:
                 found[key] = ids
                 if _size_of(ids) <= self._cache.maxsize:
                     self._cache[key] = ids
+        answers = [i for i, group in enumerate(groups, 1) if group[0]["role"] == "assistant"] or [1]
+        start, end = answers[0], answers[-1] + len(skipped)
+        keys[start:start] = [key for key, _ in skipped]
+        found.update(skipped)
         whole = array("I", b"".join(map(found.__getitem__, keys)))
         has_system = bool(system or options.get("tools"))
-        return Encoded(whole, len(found[keys[0]]) * has_system, len(found[keys[-1]]))
+        num_system_tokens = len(found[keys[0]]) * has_system
+        return Encoded(whole, num_system_tokens, len(found[keys[-1]]), keys[start:end])
 
     def _encode_parts(self, parts: list[_ChatPart], shared: Options) -> list["array[int]"]:
         num_leading = len(self._encode([_ANCHOR], **shared))
@@ -114,6 +134,16 @@ def split_groups(messages: list[Message]) -> list[list[Message]]:
             groups.append([message])
             turn = len(groups) - 1 if role in ("assistant", "tool") else turn
     return groups
+
+
+def group_scope(tenant: str, options: Options) -> bytes:
+    """A hash of all that a group's entry depends on, besides its messages."""
+    return _scope(tenant, _ChatPart([], _shared_options(options)))
+
+
+def _shared_options(options: Options) -> Options:
+    shared = {k: v for k, v in options.items() if k not in _HEAD_OPTIONS + _TAIL_OPTIONS}
+    return shared | {"add_generation_prompt": False}
 
 
 def _scope(tenant: str, part: _ChatPart) -> bytes:

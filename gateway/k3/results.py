@@ -11,9 +11,14 @@ from gateway.conversation import Message
 _UNKNOWN_TOOL = "unknown"
 
 
-def label_results(messages: list[Message], ignored: set[str]) -> list[Message]:
-    """Gives each result its `tool`, in place, and returns each run of them in its calls' order."""
-    ordered, calls = list[Message](), _Calls(ignored)
+def label_results(
+    messages: list[Message], ignored: set[str], names: dict[str, str]
+) -> list[Message]:
+    """Gives each result its `tool`, in place, and returns each run of them in its calls' order.
+
+    `names` has the tools of earlier calls, by id, and gets those of the calls in `messages`.
+    """
+    ordered, calls = list[Message](), _Calls(ignored, names)
     for role, run in groupby(messages, key=itemgetter("role")):
         if role == "tool":
             ordered += calls.answer(list(run), ordered[-1] if ordered else None)
@@ -28,9 +33,8 @@ def label_results(messages: list[Message], ignored: set[str]) -> list[Message]:
 class _Calls:
     """The calls so far in one history. Only the last assistant message's have places."""
 
-    def __init__(self, ignored: set[str]) -> None:
-        self._ignored = ignored
-        self._names: dict[str, str] = {}  # by call id
+    def __init__(self, ignored: set[str], names: dict[str, str]) -> None:
+        self._ignored, self._names = ignored, names
         self._open: dict[int, Message] = {}  # by place, until answered
         self._places: dict[str, list[int]] = {}  # by call id, which a server may have repeated
 

@@ -15,14 +15,14 @@ class ContextLimit(BaseRenderer):
     """Goes before a model's renderer among a class's bases. Only the event loop calls it."""
 
     async def check_chat_size(self, messages: list[Message], params: Any) -> None:
-        if self._may_be_far_over():
+        if self.may_be_far_over():
             if not isinstance(self, KimiK3Renderer):  # other formats drop earlier reasoning
                 messages = [{**message, "reasoning": ""} for message in messages]
             history = [{**message, "tools": None} for message in messages]  # all are in `params`
             await self._check_text_size([params.chat_template_kwargs.get("tools"), history])
 
     async def tokenize_prompt_async(self, prompt: Any, params: Any) -> Any:
-        if "prompt_token_ids" not in prompt and self._may_be_far_over():
+        if "prompt_token_ids" not in prompt and self.may_be_far_over():
             await self._check_text_size(prompt.get("prompt"))
         return await super().tokenize_prompt_async(prompt, params)
 
@@ -34,7 +34,7 @@ class ContextLimit(BaseRenderer):
             raise too_long(num_tokens, limit)
         return rendered
 
-    def _may_be_far_over(self) -> bool:
+    def may_be_far_over(self) -> bool:
         return may_be_far_over(CURRENT.get().num_body_bytes, self.model_config.max_model_len)
 
     async def _check_text_size(self, value: Any) -> None:

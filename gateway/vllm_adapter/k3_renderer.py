@@ -2,6 +2,7 @@
 
 import logging
 from array import array
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,8 @@ from cluster_api.config.gateway import GatewayConfig
 from gateway.context import CURRENT, ChatPrompt, RequestContext
 from gateway.conversation import Message, images_of, newest_request, notice
 from gateway.errors import invalid
-from gateway.k3.encoder import ChatEncoder, Encoded, Options
+from gateway.k3.encoder import ChatEncoder, Encoded, Group, Options
+from gateway.k3.history import History, HistoryIndex
 from gateway.k3.results import label_results
 from gateway.vllm_adapter.errors import from_exception
 from gateway.vllm_adapter.k3_parser import K3Vocabulary
@@ -45,7 +47,10 @@ class K3Renderer(CheckedRendering, kimi_k3.KimiK3Renderer):
         super().__init__(vllm_config, tokenizer, config)
         self.vocabulary = K3Vocabulary(self.tokenizer)
         self._encode_chat = partial(self.tokenizer.apply_chat_template, tokenize=True)
-        self._encoder: ChatEncoder | None = ChatEncoder(self._encode_chat, config.token_cache_bytes)
+        index_bytes = config.token_cache_bytes // 8
+        encoder = ChatEncoder(self._encode_chat, config.token_cache_bytes - index_bytes)
+        self._encoder: ChatEncoder | None = encoder
+        self._histories = HistoryIndex(encoder, index_bytes)
 
     @property
     def nearest_efforts(self) -> dict[str, str]:
@@ -61,22 +66,28 @@ class K3Renderer(CheckedRendering, kimi_k3.KimiK3Renderer):
             logger.warning("this chat format cannot be tokenised by message: the cache is off")
             self._encoder = None
 
-    async def render_checked(
-        self, messages: list[Message], params: Any
-    ) -> tuple[list[Message], Any]:
-        context, prompt = CURRENT.get(), {}
-        messages = label_results(messages, context.ignored)
+    async def render_messages_async(self, given: Sequence[Any], params: Any) -> Any:
+        """The messages that it returns lack those that were skipped. vLLM reads only the last."""
+        context, prompt, left_out = CURRENT.get(), {}, set[str]()
+        options, tenant = self._template_options(params, context), context.caller.tenant
+        is_continued = options.pop("continue_final_message", False)
+        history = History()
+        if not self.may_be_far_over():  # or all of its text must be counted first
+            history = self._histories.find(given, options, tenant)
+        messages = await self.read_messages(given, params, left_out, history.skipped)
+        messages = label_results(messages, left_out, history.call_names)
+        context.ignored |= left_out
         if images := images_of(messages):
             prompt = await self._load_readable_images(messages, params, context.ignored)
             messages = [_without_urls(message) for message in messages]
-        options = self._template_options(params, context)
-        is_continued = options.pop("continue_final_message", False)
         if is_continued:
             if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
                 raise invalid("messages", "the last one is continued, so it must be assistant text")
             options.pop("tool_choice", None)
             options.pop("response_format", None)
-        encoded = await self._tokenise(messages, options, context.caller.tenant)
+        encoded = await self._tokenise(messages, options, tenant, history.groups)
+        if not (left_out or images):
+            self._histories.keep(history, encoded.settled_keys)
         ids = encoded.token_ids
         for _ in range(2 if is_continued else 0):  # the closers of the message and of its response
             while ids.pop() != self.vocabulary.close_id:
@@ -90,10 +101,12 @@ class K3Renderer(CheckedRendering, kimi_k3.KimiK3Renderer):
         )
         return messages, {**prompt, "prompt_token_ids": ids.tolist() if prompt else ids}
 
-    async def _tokenise(self, messages: list[Message], options: Options, tenant: str) -> Encoded:
+    async def _tokenise(
+        self, messages: list[Message], options: Options, tenant: str, skipped: Sequence[Group] = ()
+    ) -> Encoded:
         if self._encoder is None:
             return Encoded(array("I", self._encode_chat(messages, **options)), 0, 0)
-        return await self._encoder(messages, options, tenant)
+        return await self._encoder(messages, options, tenant, skipped)
 
     def _template_options(self, params: Any, context: RequestContext) -> Options:
         options: Options = params.get_apply_chat_template_kwargs()

@@ -24,14 +24,18 @@ class CheckedRendering(ContextLimit):
         by_largest(super().validate_token_ids)(token_ids, **options)
 
     async def render_messages_async(self, given: Sequence[Any], params: Any) -> Any:
-        context, takes_images = CURRENT.get(), self.model_config.supports_multimodal_inputs
-        reader = ConversationReader(self._gateway_config, takes_images, context.ignored)
-        messages = reader.read(given)
-        await self._documents.read(messages, context.caller.tenant, context.ignored)
-        await self.check_chat_size(messages, params)
-        return await self.render_checked(messages, params)
-
-    async def render_checked(self, messages: list[Message], params: Any) -> Any:
+        messages = await self.read_messages(given, params, CURRENT.get().ignored)
         # Only K3 declares tools in a message. Other models have them all at the top.
         messages = [message for message in messages if "tools" not in message]
         return await super().render_messages_async(messages, params)
+
+    async def read_messages(
+        self, given: Sequence[Any], params: Any, ignored: set[str], skipped: range = range(0)
+    ) -> list[Message]:
+        """Checked, and with their documents as text. Raises ApiError."""
+        takes_images = self.model_config.supports_multimodal_inputs
+        reader = ConversationReader(self._gateway_config, takes_images, ignored)
+        messages = reader.read(given, skipped)
+        await self._documents.read(messages, CURRENT.get().caller.tenant, ignored)
+        await self.check_chat_size(messages, params)
+        return messages

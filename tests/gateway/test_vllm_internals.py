@@ -17,6 +17,7 @@ from cluster_api.config import Config
 from cluster_api.keys import unpack_tokens
 from cluster_api.proto import generation_pb2 as pb
 from gateway.context import CURRENT, RequestContext
+from gateway.conversation import ConversationReader
 from gateway.errors import ApiError
 from gateway.frontend import ApiPath
 from gateway.streams import TokenStreams
@@ -291,3 +292,38 @@ async def test_a_prompt_of_token_ids_is_packed_once(gateway, monkeypatch):
     await gateway.ask(ApiPath.COMPLETIONS, prompt=[5, 6])
     assert packed == [[5, 6]]
     assert text_of(gateway.router.requests[-1]) == "\x05\x06"
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "fields"),
+    [
+        (ApiPath.CHAT, "messages", {}),
+        (ApiPath.MESSAGES, "messages", {"max_tokens": 9}),
+        (ApiPath.RESPONSES, "input", {}),
+    ],
+)
+async def test_a_turn_reads_only_its_new_messages(gateway, monkeypatch, path, field, fields):
+    seen, read = [], ConversationReader._read_message
+
+    def recording(reader, given, *rest):
+        seen.append(given["content"])
+        return read(reader, given, *rest)
+
+    monkeypatch.setattr(ConversationReader, "_read_message", recording)
+    chat = [{"role": ("user", "assistant")[i % 2], "content": f"m{i}"} for i in range(9)]
+    await gateway.ask(path, **{field: chat[:7]}, **fields)
+    seen.clear()
+    await gateway.ask(path, **{field: chat}, **fields)
+    assert seen == ["m0", "m5", "m6", "m7", "m8"]
+    assert re.findall(r"m\d", text_of(gateway.router.requests[-1])) == [m["content"] for m in chat]
+
+
+async def test_every_turn_names_what_its_history_leaves_out_and_the_place_of_a_fault(gateway):
+    pair = [{"role": "assistant", "content": "a"}, *HELLO]
+    for num_rounds in (2, 3):
+        chat = [*HELLO, {"role": "assistant", "audio": {"id": "a"}}, *HELLO, *pair * num_rounds]
+        await gateway.ask(ApiPath.CHAT, messages=chat)
+        assert gateway.context.ignored == {"messages.audio"}
+    await gateway.ask(ApiPath.CHAT, messages=[*HELLO, *pair * 3])
+    with pytest.raises(ApiError, match=r"messages\[7\].role"):
+        await gateway.ask(ApiPath.CHAT, messages=[*HELLO, *pair * 3, {"role": "other"}])
