@@ -43,7 +43,7 @@ def build_app(config: Config, frontend: Frontend, relay: Relay) -> FastAPI:
         max_requests=connection_limit(limits) * 15 // 16,  # the rest are for probes and refusals
         budget_bytes=max(limits.all_bodies_bytes, 2 * limits.body_bytes),
     )
-    # One at a time: parsing holds the GIL, and several in a row would pause every stream.
+    # One at a time, so that the event loop shares the GIL with one parser at most.
     huge_parser = ThreadPoolExecutor(1, "baton-huge-body")
     for path in ApiPath:
         endpoint = _ApiHandler(path, frontend, config.gateway, requests, huge_parser)
@@ -97,13 +97,16 @@ class _ApiHandler:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._requests.open() as held:
+            request = Request(scope, receive)
             try:
-                call = await self._read(Request(scope, receive), held)
+                call = await self._read(request, held)
                 await Exchange(call, self._frontend, self._config)(scope, receive, send)
             finally:
-                if held.num_bytes > _HUGE_BODY_BYTES:
-                    # An error's traceback holds the body in a cycle, and collections are rare.
-                    asyncio.get_running_loop().call_soon(gc.collect, 1)
+                if context := getattr(request.state, "context", None):
+                    context.drop_body()
+                    if context.failure and held.num_bytes > _HUGE_BODY_BYTES:
+                        # vLLM leaves a failed generation in a cycle, and collections are rare.
+                        asyncio.get_running_loop().call_soon(gc.collect, 1)
 
     async def _read(self, request: Request, held: OpenRequest) -> ApiCall:
         caller = await identify(request)

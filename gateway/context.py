@@ -72,5 +72,10 @@ class RequestContext:
     failure: ApiError | None = None
     """Why generation failed, which vLLM's handlers would flatten to a 500."""
 
+    def drop_body(self) -> None:
+        """After the answer. An idle connection and its timers keep the rest for much longer."""
+        self.tool_use, self.response_format, self.echoed_ids = ToolUse(), None, None
+        self.ignored, self.unheld, self.detokenizers = set(), [], []
+
 
 CURRENT: ContextVar[RequestContext] = ContextVar("baton_request")

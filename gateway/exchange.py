@@ -82,6 +82,8 @@ class Exchange(Response):
             raise
         except Exception as error:
             failure = self._context.failure or self._frontend.explain(error)
+            # Its frames hold the body, in a cycle with this one, and collections are rare.
+            failure.__traceback__ = failure.__context__ = failure.__cause__ = None
             if self._has_head:
                 await self._write(self._call.frame_failure(failure), is_last=True)
                 return

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_SLICE_IDS = 1 << 18  # a few milliseconds of the GIL
+
 
 class TokenIds(list[int]):
     """A prompt as the list that vLLM wants, with its packed form. Nothing may change it.
@@ -16,8 +18,11 @@ class TokenIds(list[int]):
 
     def __init__(self, given: list[int]) -> None:
         """Raises TypeError or OverflowError unless each is an integer that fits 32 bits."""
-        self.packed = as_packed(given)
-        super().__init__(given)
+        self.packed = array("I")
+        for start in range(0, len(given), _SLICE_IDS):
+            part = given[start : start + _SLICE_IDS] if len(given) > _SLICE_IDS else given
+            self.packed.fromlist(part)
+            self.extend(part)
 
 
 def read_token_ids(given: Any) -> TokenIds | None:

@@ -4,8 +4,10 @@ vLLM is imported inside the tests, so that collecting them costs the logic-only 
 """
 
 import asyncio
+import gc
 import json
 import re
+import weakref
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -16,12 +18,14 @@ from baton.models import find_model
 from cluster_api.config import Config
 from cluster_api.keys import unpack_tokens
 from cluster_api.proto import generation_pb2 as pb
+from gateway.app import build_app
 from gateway.context import CURRENT, RequestContext
 from gateway.conversation import ConversationReader
 from gateway.errors import ApiError
 from gateway.frontend import ApiPath
+from gateway.local_call import post_locally
 from gateway.streams import TokenStreams
-from tests.support.cluster import HOST
+from tests.support.cluster import HOST, wait_for
 from tests.support.scripted_router import ScriptedRouter, says, text_of
 
 pytestmark = pytest.mark.engine
@@ -285,12 +289,12 @@ async def test_a_prompt_of_token_ids_is_packed_once(gateway, monkeypatch):
     packed = []
 
     class Recorded(array):
-        def __init__(self, kind, token_ids):
-            packed.append(token_ids)
+        def __init__(self, kind, *token_ids):
+            packed.append(self)
 
     monkeypatch.setattr("gateway.token_ids.array", Recorded)
     await gateway.ask(ApiPath.COMPLETIONS, prompt=[5, 6])
-    assert packed == [[5, 6]]
+    assert [each.tolist() for each in packed] == [[5, 6]]
     assert text_of(gateway.router.requests[-1]) == "\x05\x06"
 
 
@@ -327,3 +331,26 @@ async def test_every_turn_names_what_its_history_leaves_out_and_the_place_of_a_f
     await gateway.ask(ApiPath.CHAT, messages=[*HELLO, *pair * 3])
     with pytest.raises(ApiError, match=r"messages\[7\].role"):
         await gateway.ask(ApiPath.CHAT, messages=[*HELLO, *pair * 3, {"role": "other"}])
+
+
+@pytest.mark.parametrize("fields", [{}, {"padding": "a" * (2 << 20)}], ids=["small", "large"])
+async def test_a_refused_body_is_freed_at_once_though_its_context_lives(gateway, fields):
+    class Text(str):
+        pass
+
+    class Frontend(type(gateway.frontend)):
+        def read_call(self, path, body, context, request_id):
+            text = body["tools"][0]["function"]["parameters"]["title"] = Text("a" * 200_000)
+            kept.extend([context, weakref.ref(text)])
+            return super().read_call(path, body, context, request_id)
+
+    kept, tool = [], {"type": "function", "function": {"name": "f", "parameters": {}}}
+    app = build_app(Config(), Frontend(gateway.serving), relay=None)
+    body = json.dumps({"messages": HELLO, "tools": [tool], **fields}).encode()
+    gc.disable()
+    try:
+        sent = [each async for each in post_locally(app, ApiPath.CHAT, {"x-request-id": "a"}, body)]
+        assert sent[0]["status"] == 400
+        await asyncio.to_thread(wait_for, lambda: kept[1]() is None, 10, "the body to be freed")
+    finally:
+        gc.enable()
