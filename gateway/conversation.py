@@ -15,6 +15,7 @@ import orjson
 
 from cluster_api.config.gateway import GatewayConfig
 from gateway.errors import invalid
+from gateway.sliced_json import load_json_string
 
 Message = dict[str, Any]
 """Chat Completions' form. `content` is a string, or a list of `text`, `image_url` and `document`
@@ -98,8 +99,7 @@ class ConversationReader:
                 messages.append(message)
                 continue
             # Two messages, since K3's encoder drops the text of one that declares tools.
-            is_idle = each.get("tools") or _BILLING_LINE in str(each.get("content"))
-            if message["content"] or not is_idle:
+            if message["content"] or not _is_idle(each):
                 messages.append(message)
             if each.get("tools"):
                 messages.append({"role": "system", "content": "", "tools": each["tools"]})
@@ -219,6 +219,11 @@ class ConversationReader:
         return notice(f"{kind[:40]} content that cannot be read here")
 
 
+def _is_idle(given: Message) -> bool:
+    """Whether a system message without text was sent only for its tools or its billing line."""
+    return bool(given.get("tools")) or _BILLING_LINE in str(given.get("content"))
+
+
 def _read_call(call: Any, at: str) -> dict[str, Any]:
     if isinstance(call, dict) and isinstance(custom := call.get("custom"), dict):
         call = call | {"function": custom | {"arguments": {"input": custom.get("input", "")}}}
@@ -257,8 +262,8 @@ def _as_arguments(given: Any) -> str | dict[str, Any]:
 def _is_plain_json(text: str) -> bool:
     """Surely neither too deep for Python's parser, nor with a number that is too long for it."""
     try:
-        orjson.dumps(orjson.loads(text))  # which refuses a depth over 254
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        load_json_string(text)
+    except ValueError:
         return False
     return True
 

@@ -1,16 +1,15 @@
 """The text of the documents in a conversation."""
 
 import asyncio
-import base64
 import sys
 from asyncio.subprocess import DEVNULL, PIPE
-from hashlib import sha256
 from pathlib import Path
-from urllib.parse import unquote_to_bytes
 
 from cachetools import LRUCache
 
 from gateway.conversation import Message, notice, parts_of
+from gateway.data_urls import decode_data, plain_text
+from gateway.long_text import digest_text
 
 _CACHE_CHARS = 64 << 20
 _ENTRY_CHARS = 200
@@ -43,13 +42,15 @@ class DocumentReader:
 
     async def _text_of(self, data: str, tenant: str) -> tuple[str, bool]:
         """Also whether the text is a PDF's."""
-        key = tenant, await asyncio.to_thread(lambda: sha256(data.encode()).digest())
+        key = tenant, await asyncio.to_thread(digest_text, data)
         if (found := self._texts.get(key)) is None:
-            content, text = await asyncio.to_thread(_decode, data), ""
+            content, text = await asyncio.to_thread(decode_data, data), ""
             if b"%PDF-" in content[:1024]:
                 async with self._turn:
                     text = await _extract(content)
-            found = (text, True) if text.strip() else (_plain_text(content), False)
+            if not (is_pdf := bool(text.strip())):
+                text = await asyncio.to_thread(plain_text, content)
+            found = text, is_pdf
             if _size_of(found) <= _CACHE_CHARS:
                 self._texts[key] = found
         return found
@@ -59,7 +60,7 @@ def _size_of(entry: tuple[str, bool]) -> int:
     return len(entry[0]) + _ENTRY_CHARS
 
 
-async def _extract(pdf: bytes) -> str:
+async def _extract(pdf: bytearray) -> str:
     """Empty if it is damaged, locked, or over the program's limits."""
     child = await asyncio.create_subprocess_exec(
         sys.executable, "-P", _PDF_PROGRAM, stdin=PIPE, stdout=PIPE, stderr=DEVNULL
@@ -70,22 +71,3 @@ async def _extract(pdf: bytes) -> str:
         if child.returncode is None:  # the client has left
             child.kill()
     return text.decode() if child.returncode == 0 else ""
-
-
-def _decode(data: str) -> bytes:
-    """A data: URL, or base64 alone."""
-    header, _, payload = data.partition(",") if data.startswith("data:") else (";base64", "", data)
-    if not header.endswith(";base64"):
-        return unquote_to_bytes(payload)
-    try:
-        return base64.urlsafe_b64decode(unquote_to_bytes(payload) + b"==")
-    except ValueError:
-        return b""
-
-
-def _plain_text(content: bytes) -> str:
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return ""
-    return "" if text.startswith("%PDF-") or "\0" in text else text

@@ -1,13 +1,16 @@
-"""Joining a very long string without holding the GIL for all of it.
+"""Making and encoding a very long string without holding the GIL for all of it.
 
 `str.join` fills its result in one call. One emoji makes every character four bytes wide, so for a
 body of 60 MB that call writes 240 MB. Only CPython's C API can fill a string in steps.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import PYFUNCTYPE, c_ssize_t, c_uint32, c_void_p, cast, py_object, pythonapi
 
 import numpy as np
+from blake3 import blake3
+
+SLICE_CHARS = 1 << 18
 
 # By address: a string may be written only while nothing else refers to it.
 _new = PYFUNCTYPE(c_void_p, c_ssize_t, c_uint32)(("PyUnicode_New", pythonapi))
@@ -29,6 +32,18 @@ def join_text(make_pieces: Callable[[], Iterable[str]]) -> str:
         return text
     finally:
         _release(address)
+
+
+def utf8_slices(text: str) -> Iterator[bytes]:
+    for start in range(0, len(text), SLICE_CHARS):
+        yield text[start : start + SLICE_CHARS].encode(errors="replace")
+
+
+def digest_text(text: str) -> bytes:
+    hasher = blake3()
+    for piece in utf8_slices(text):
+        hasher.update(piece)
+    return hasher.digest()
 
 
 def _widest(text: str) -> int:

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from blake3 import blake3
-
 from gateway.body import Body
+from gateway.long_text import digest_text
 
 # Claude Code's, Codex's present and earlier ones, and Baton's own. A subagent has its parent's
 # session id, and so stays with the same weights.
@@ -16,5 +15,5 @@ def read_session_id(headers: Mapping[str, str], body: Body) -> str:
     """A digest, so that its length is fixed and nothing of the client's is passed on."""
     for given in (*map(headers.get, _HEADERS), *map(body.get, _FIELDS)):
         if given and isinstance(given, str):
-            return blake3(given.encode(errors="replace")).hexdigest(16)
+            return digest_text(given)[:16].hex()
     return ""

@@ -13,12 +13,13 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from gateway.long_text import join_text
+from gateway.long_text import join_text, utf8_slices
 
 Text = bytes | bytearray
 
 _WHOLE_BYTES = 2 << 20  # at most tens of milliseconds, whatever it holds
 _SLICE_BYTES = 1 << 18
+_MAX_INNER_DEPTH = 254  # the most that orjson writes
 _SPACE = b" \t\r\n"
 # An escaped backslash, a surrogate pair, or (in the group) half of one.
 _SURROGATES = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
@@ -45,7 +46,7 @@ def load_json(data: Text, max_depth: int) -> Any:
     if len(data) > _WHOLE_BYTES:
         return SlicedParser(data, max_depth).parse()
     value = _load(data)
-    if count_bytes(data, b"[{") > max_depth:
+    if len(data) < _SLICE_BYTES or count_bytes(data, b"[{") > max_depth:
         level = [value]
         for _ in range(max_depth):
             if not (level := gc.get_referents(*level)):  # the members of the containers among them
@@ -53,6 +54,14 @@ def load_json(data: Text, max_depth: int) -> Any:
         if any(type(each) in (dict, list) for each in level):
             raise TooDeep
     return value
+
+
+def load_json_string(text: str) -> Any:
+    """For JSON inside a string, such as a call's arguments. Raises ValueError."""
+    data = bytearray()
+    for piece in utf8_slices(text):
+        data += piece
+    return load_json(data, _MAX_INNER_DEPTH)
 
 
 class SlicedParser:

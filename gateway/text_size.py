@@ -1,12 +1,12 @@
 """Finding out that a text is far over the context, without tokenising all of it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-import orjson
-
 from gateway.errors import ApiError
+from gateway.sliced_json import load_json_string
 
 # Text has about four bytes to a token. So a prompt that fits is hardly ever counted twice.
 _BYTES_PER_TOKEN, _MIN_BYTES = 6, 1 << 20
@@ -23,8 +23,8 @@ async def check_text_size(
     value: Any, count_tokens: Callable[[str], Awaitable[int]], context_tokens: int
 ) -> None:
     """Raises ApiError as soon as the strings in `value`, images aside, are over the context."""
-    num_tokens = 0
-    for text in _slices(_strings(value)):
+    num_tokens, slices = 0, _slices(_strings(value))
+    while text := await asyncio.to_thread(next, slices, ""):
         num_tokens += await count_tokens(text)
         if num_tokens > _MARGIN * context_tokens:
             raise too_long(num_tokens, context_tokens)
@@ -48,9 +48,9 @@ def _strings(value: Any) -> Iterator[str]:
         for key, item in value.items():
             if len(key) > _SLICE_CHARS:
                 yield key
-            if key == "arguments" and isinstance(item, str) and "\\u" in item:
-                with suppress(orjson.JSONDecodeError):  # the model reads them without escapes
-                    item = orjson.loads(item)
+            if key == "arguments" and isinstance(item, str) and "\\" in item:
+                with suppress(ValueError):  # the model reads them without escapes
+                    item = load_json_string(item)
             if key not in ("image_url", "id", "tool_call_id", "type"):
                 yield from _strings(item)
 

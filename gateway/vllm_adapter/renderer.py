@@ -1,5 +1,6 @@
 """The gateway's checks, in front of any of vLLM's renderers."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from gateway.conversation import ConversationReader, Message
 from gateway.documents import DocumentReader
 from gateway.token_ids import by_largest
 from gateway.vllm_adapter.context_limit import ContextLimit
+
+_THREADED_BODY_BYTES = 1 << 20
 
 
 class CheckedRendering(ContextLimit):
@@ -33,9 +36,12 @@ class CheckedRendering(ContextLimit):
         self, given: Sequence[Any], params: Any, ignored: set[str], skipped: range = range(0)
     ) -> list[Message]:
         """Checked, and with their documents as text. Raises ApiError."""
-        takes_images = self.model_config.supports_multimodal_inputs
+        context, takes_images = CURRENT.get(), self.model_config.supports_multimodal_inputs
         reader = ConversationReader(self._gateway_config, takes_images, ignored)
-        messages = reader.read(given, skipped)
-        await self._documents.read(messages, CURRENT.get().caller.tenant, ignored)
+        if context.num_body_bytes > _THREADED_BODY_BYTES:
+            messages = await asyncio.to_thread(reader.read, given, skipped)
+        else:
+            messages = reader.read(given, skipped)
+        await self._documents.read(messages, context.caller.tenant, ignored)
         await self.check_chat_size(messages, params)
         return messages
