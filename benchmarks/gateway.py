@@ -12,7 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -26,6 +28,7 @@ from tests.support.programs import REPOSITORY
 from tests.support.scripted_router import ScriptedRouter, gateway_over
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+COMPLETIONS = "/v1/completions"
 HISTORY_TOKENS, NUM_TURNS, NUM_TOOLS = 100_000, 20, 24
 NUM_STREAMS, ANSWER_TOKENS = 256, 600
 SOURCE = inspect.getsource(argparse) * 8  # what a coding agent reads
@@ -85,11 +88,11 @@ def cpu_seconds(process: psutil.Process) -> float:
     return time.clock_gettime(~process.pid << 3 | 2)  # Linux's clock_getcpuclockid
 
 
-def measure_turns(http, process, model: str, path: str, num_rounds: int) -> float:
-    """Milliseconds of CPU for a turn that adds one round to a history that was seen before."""
+def measure_turns(http, process, path: str, make_body: Callable[[int], dict]) -> float:
+    """Milliseconds of CPU for a turn that adds to a history that was seen before."""
     spent = 0.0
     for number in range(-2, NUM_TURNS):
-        body = {"model": model, "stream": True, **turn_body(path, num_rounds + number)}
+        body = {"stream": True, **make_body(number)}
         before = cpu_seconds(process)
         http.post(path, json=body).raise_for_status()
         spent += (cpu_seconds(process) - before) * (number >= 0)
@@ -162,15 +165,29 @@ def main() -> None:
 
         rounds = next(n for n in count(5, 5) if len(tokenise(turn_body(CHAT, n))) > HISTORY_TOKENS)
         prompt, answer = turn_body(CHAT, rounds), tokenise({"prompt": SOURCE[:20_000]})
+        longer = tokenise(turn_body(CHAT, rounds + NUM_TURNS))
+
+        def messages(path: str, num_rounds: int, number: int, **fields) -> dict:
+            return {"model": model, **turn_body(path, num_rounds + number), **fields}
+
+        def token_ids(number: int, **fields) -> dict:
+            return {"prompt": longer[: HISTORY_TOKENS + 500 * number], "max_tokens": 1, **fields}
+
         if theirs.post("/tokenize", json=prompt).json()["tokens"] != tokenise(prompt):
             sys.exit("the two frontends disagree on the prompt's tokens")
         size = f"{len(prompt['messages'])} messages, {len(json.dumps(prompt)):,} bytes"
         print(f"{len(tokenise(prompt)):,} tokens in {size}")
         print("| | Baton | vLLM's frontend |\n|---|---|---|")
         router.script = steps_of(answer, 0)
-        for path in (CHAT, MESSAGES, RESPONSES):
-            cells = (f"{measure_turns(*side, model, path, rounds):.1f}" for side in sides)
-            print(f"| Warm turn, `{path}`: ms of CPU | {' | '.join(cells)} |", flush=True)
+        turns = [
+            *(("", path, partial(messages, path, rounds)) for path in (CHAT, MESSAGES, RESPONSES)),
+            ("", COMPLETIONS, token_ids),
+            (", ids echoed", CHAT, partial(messages, CHAT, rounds, return_token_ids=True)),
+            (", ids echoed", COMPLETIONS, partial(token_ids, return_token_ids=True)),
+        ]
+        for note, path, make_body in turns:
+            cells = (f"{measure_turns(*side, path, make_body):.1f}" for side in sides)
+            print(f"| Warm turn, `{path}`{note}: ms of CPU | {' | '.join(cells)} |", flush=True)
         for name, step_seconds in (("saturated", 0), ("100 tokens/s each", 0.01)):
             router.script = steps_of(answer, step_seconds)
             cells = (asyncio.run(measure_streams(h.base_url.port, p)) for h, p in sides)
