@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from cluster_api.proto.generation_pb2 import Output
 from cluster_api.proto.router_pb2 import WorkerStatus
@@ -21,10 +21,16 @@ class AttemptListener(Protocol):
     def on_output(self, output: Output) -> None: ...
     def on_token(self, attempt_id: str, token_id: int) -> None: ...
     def on_offer(self, offer: Offer) -> None: ...
-    def on_wanted_rows(self, wanted: Export) -> None: ...
     def on_pull(self, result: PullResult) -> None: ...
     def on_worker_draining(self, worker: "WorkerHandle") -> None: ...
     def on_worker_lost(self, worker: "WorkerHandle") -> None: ...
+
+
+@runtime_checkable
+class RowsListener(Protocol):
+    """An attempt's listener that has asked for an offer of only some rows."""
+
+    def on_wanted_rows(self, wanted: Export) -> None: ...
 
 
 @dataclass(eq=False)
@@ -184,8 +190,8 @@ class Fleet:
         if not worker.attempts:
             return
         for wanted in report.wanted_rows:
-            if listener := worker.attempts.get(wanted.lease_id):
-                listener.on_wanted_rows(wanted)
+            if isinstance(asker := worker.attempts.get(wanted.lease_id), RowsListener):
+                asker.on_wanted_rows(wanted)
         for result in report.pulls:
             if listener := worker.attempts.get(result.attempt_id):
                 listener.on_pull(result)
