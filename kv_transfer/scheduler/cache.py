@@ -9,8 +9,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import eq
+from itertools import chain, repeat
 
 from cluster_api.keys import CHUNK_TOKENS, PrefixKeys
 from cluster_api.proto.worker_pb2 import SnapshotInfo
@@ -45,6 +44,16 @@ class Snapshot:
 
     def block_ids(self) -> Iterator[int]:
         return chain.from_iterable(self.blocks)
+
+    def added_block_ids(self) -> Iterator[int]:
+        """Those that its parent does not have."""
+        for ids, older in zip(
+            self.blocks, self.parent.blocks if self.parent else repeat([]), strict=False
+        ):
+            start = min(len(ids), len(older))
+            while start and ids[start - 1] != older[start - 1]:
+                start -= 1
+            yield from ids[start:]
 
     def info(self, is_on_host: bool = False) -> SnapshotInfo:
         return SnapshotInfo(
@@ -167,12 +176,14 @@ class SnapshotCache:
         """The sessions that have been idle longest, as many as would free so many blocks.
 
         A snapshot comes after all that extend it, since its rows stay for as long as they do.
+        There is none if superseded snapshots would free that many, since those go first.
         """
         found: list[Snapshot] = []
-        if num_blocks <= 0:
+        if num_blocks <= 0 or num_blocks <= self._count_superseded_blocks(idle_blocks):
             return found
         num_children: Counter[Snapshot] = Counter()
-        seen: Counter[int] = Counter()
+        num_descendants: Counter[Snapshot] = Counter()
+        num_gone: Counter[int] = Counter()
         leaves = sorted((each for each in self if not each.children), key=lambda s: s.used_at)
         for leaf in leaves:
             is_in_use = not all(map(idle_blocks.__contains__, (ids[-1] for ids in leaf.blocks)))
@@ -181,11 +192,15 @@ class SnapshotCache:
             snapshot: Snapshot | None = leaf
             while snapshot and num_children[snapshot] == len(snapshot.children):
                 found.append(snapshot)
-                idle = list(filter(idle_blocks.__contains__, snapshot.block_ids()))
-                seen.update(idle)
-                num_blocks -= sum(map(eq, map(seen.get, idle), map(self._num_holders.get, idle)))
+                # Its pages are taken to be its descendants' too, so that each is visited once.
+                num_sharers = 1 + num_descendants[snapshot]
+                for block in filter(idle_blocks.__contains__, snapshot.added_block_ids()):
+                    num_left = self._num_holders[block] - num_gone[block]
+                    num_blocks -= 0 < num_left <= num_sharers
+                    num_gone[block] += num_sharers
                 if snapshot := snapshot.parent:
                     num_children[snapshot] += 1
+                    num_descendants[snapshot] += num_sharers
             if num_blocks <= 0:
                 break
         return found
@@ -232,6 +247,12 @@ class SnapshotCache:
         changes = self._evicted, list(self._stored.values())
         self._evicted, self._stored = [], {}
         return changes
+
+    def _count_superseded_blocks(self, idle_blocks: Container[int]) -> int:
+        """At least so many would be freed: their states, and last pages that nothing shares."""
+        ends = [ids[-1] for each in self if each.is_superseded for ids in each.blocks]
+        idle = filter(idle_blocks.__contains__, ends)
+        return list(map(self._num_holders.__getitem__, idle)).count(1)
 
     def _rank(self, snapshot: Snapshot) -> EvictionRank:
         """The lowest goes first. Ageing is the same for all, so ranks need no refreshing."""

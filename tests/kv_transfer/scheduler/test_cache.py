@@ -60,6 +60,29 @@ def test_a_match_is_what_a_scan_of_every_snapshot_finds(parked, prompt, num_evic
         assert tokens_of[match.rows][: match.num_rows] == prompt[: match.num_rows]
 
 
+@settings(max_examples=100, deadline=None)
+@given(st.lists(prompts, min_size=1, max_size=10), st.integers(1, 20))
+def test_the_coldest_sessions_free_enough_and_none_is_spare(parked, num_wanted):
+    parking = Parking()
+    for tokens in sorted(parked, key=len):
+        parking.park(tokens)
+    coldest = parking.cache.find_coldest(num_wanted, Everything())
+    last_leaf = [each for each in coldest if not each.children][-1]
+    for snapshot in coldest:
+        assert snapshot is not last_leaf or len(parking.freed) < num_wanted
+        parking.cache.evict(snapshot)
+    assert len(parking.freed) >= num_wanted or not list(parking.cache)
+
+
+def test_no_session_is_cold_while_superseded_states_would_make_the_room():
+    parking = Parking()
+    turns = [parking.park([1] * (100 + turn)) for turn in range(4)]
+    parking.cache.supersede(keys_of([1] * 200), 102)
+    # Each of the three has a state and a last page of its own.
+    assert parking.cache.find_coldest(6, Everything()) == []
+    assert parking.cache.find_coldest(7, Everything()) == turns[::-1]
+
+
 def test_another_salt_matches_nothing():
     parking = Parking()
     parking.park([1] * 100)
