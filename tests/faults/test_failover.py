@@ -92,7 +92,10 @@ def test_request_that_kills_two_workers_ends_in_an_error_event(rig):
 def test_request_that_makes_a_step_raise_fails_alone(rig):
     bodies = [rig.body(seed=seed, max_tokens=80) for seed in range(4)]
     expected = rig.answers(bodies)
-    streams = [rig.begin_slowly(body, "local", num_tokens=1) for body in bodies]
+    rig.sabotage("crawl")
+    # All at once, or each would go to the worker that has lately crawled less.
+    streams = [rig.begin(body, "local") for body in bodies]
+    wait_for(lambda: all(each.stream.tokens for each in streams), what="the first tokens")
     assert len({each.decode for each in streams}) == 2
     prefill_pid = rig.pid("prefill-0")
     rig.sabotage("crawl, and poison")

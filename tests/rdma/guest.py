@@ -73,7 +73,7 @@ def serve(seed, parent):
         server.register(address, num_bytes)
     offer = Offer(key=KEY, num_tokens=NUM_TOKENS, end_row=NUM_TOKENS)
     offer.groups.extend(BlockGroup(block_size=BLOCK_TOKENS, block_ids=ids) for ids in BLOCKS)
-    offer.shards.append(memory.seal(server.endpoint, BLOCKS, range(NUM_TOKENS), KEY))
+    offer.shards.append(memory.seal(server.endpoint, BLOCKS, range(NUM_TOKENS), KEY).finish())
     parent.send_bytes(offer.SerializeToString())
     signal.pause()
 
