@@ -10,6 +10,7 @@ to 70 turns. A load of 1 is as many agents as all tiers together have bytes for.
 import argparse
 import asyncio
 import json
+import os
 import random
 import signal
 import tempfile
@@ -131,7 +132,7 @@ async def run_real(cluster: Cluster, config_file: Path, stretch: float) -> None:
         for load, is_gated, settling, seconds in REAL_LOADS:
             if not is_gated:
                 config_file.write_text(json.dumps(UNGATED))
-                cluster.launcher.process.send_signal(signal.SIGHUP)
+                os.kill(cluster.launcher.process.pid, signal.SIGHUP)
             for seed in range(len(agents), MINI.count_agents(hardware, load)):
                 agents.append(asyncio.create_task(play_agent(endpoint, seed, turns)))
             await asyncio.sleep(stretch * settling)
