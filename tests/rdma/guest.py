@@ -115,17 +115,25 @@ def try_pulls():
 
     doomed.kill()
     doomed.join()
-    beside, after, quarantined = [], [], 0
+    beside, after, quarantined, reads, submit = [], [], 0, [], lanes.submit
+
+    # Emulated, a whole pull can take longer than a read from the dead peer needs to fail.
+    def submit_and_note(*arguments, **options):
+        read = submit(*arguments, **options)
+        read.add_done_callback(lambda _: reads.append(not (read.cancelled() or read.exception())))
+        return read
+
+    lanes.submit = submit_and_note
     with ThreadPoolExecutor(6) as threads:
         failing = [threads.submit(pull, doomed_offer, 1) for _ in range(6)]
         time.sleep(0.5)
         while not any(each.done() for each in failing):
-            outcome = pull(healthy_offer, 2)
-            beside += [outcome] * (outcome != "right" or not any(each.done() for each in failing))
+            beside.append(pull(healthy_offer, 2))
         while lanes.quarantined_bytes or not after:
             quarantined = max(quarantined, lanes.quarantined_bytes)
             after.append(pull(healthy_offer, 2))
     seen = {"dead": [each.result() for each in failing], "beside": beside, "after": after}
+    seen["reads before a failure"] = reads.index(False)
     tell("killed peer", seen | {"quarantine share": quarantined / CONFIG.transfer.quarantine_bytes})
 
 

@@ -47,8 +47,8 @@ def test_a_device_that_cannot_work_is_refused_by_workers_and_the_pool(seen, case
 def test_a_killed_peer_costs_a_healthy_one_nothing(seen):
     pulls = seen("killed peer")
     assert not {"right", "wrong"} & set(pulls["dead"])
-    assert set(pulls["beside"]) == {"right"}, "while reads from the dead peer were still open"
-    assert set(pulls["after"]) == {"right"}
+    assert pulls["reads before a failure"], "while reads from the dead peer were still open"
+    assert set(pulls["beside"]) == set(pulls["after"]) == {"right"}
     assert pulls["quarantine share"] <= 0.5
 
 
