@@ -127,6 +127,8 @@ def test_what_is_sampled_under_a_schema_validates_and_the_next_turn_resumes_afte
         assert calls or not number % 2
         results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in calls]
         history = [*HELLO, choice.message.to_dict(), *(results or HELLO)]
+        # Where the answer is parked: a busy router may find a short one cheaper to compute again.
+        fields["extra_headers"] = {"x-baton-route": "local"}
         second = sdks[0].chat.completions.create(messages=history, max_tokens=1, **fields)
         # `1.50` or `\\u0041` comes back as `1.5` or `A`, and then the prompt differs from there on.
         is_same = all(

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -16,7 +17,11 @@ pytestmark = pytest.mark.engine
 
 
 def bytes_in(folder):
-    return sum(file.stat().st_size for file in folder.iterdir())
+    total = 0
+    for file in folder.iterdir():
+        with suppress(FileNotFoundError):  # the store has just removed it
+            total += file.stat().st_size
+    return total
 
 
 def files_naming(folder, text):
