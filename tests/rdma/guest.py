@@ -28,6 +28,7 @@ SETTINGS = {
     "host": HOST,
     "transfer.protocol": "rdma",
     "transfer.lanes": 2,
+    "transfer.timeout_seconds": 90,  # emulated, a pull beside lanes being rebuilt has taken 20 s
     "transfer.window_bytes": WINDOW,
     "transfer.quarantine_bytes": 4 * WINDOW,
     "pool.address": f"{HOST}:50051",
