@@ -28,7 +28,9 @@ SETTINGS = {
     "host": HOST,
     "transfer.protocol": "rdma",
     "transfer.lanes": 2,
-    "transfer.timeout_seconds": 90,  # emulated, a pull beside lanes being rebuilt has taken 20 s
+    # Not the default 8: closing the dead peer's two lanes stops this process for 20 s, and would
+    # time out a healthy read. That is a fault of the worker, which docs/rdma.md describes.
+    "transfer.timeout_seconds": 40,
     "transfer.window_bytes": WINDOW,
     "transfer.quarantine_bytes": 4 * WINDOW,
     "pool.address": f"{HOST}:50051",
