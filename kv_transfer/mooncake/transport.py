@@ -14,6 +14,7 @@ from cluster_api.errors import UserError
 from kv_transfer.mooncake.loopback import confine_listeners, hasten_listener
 from kv_transfer.mooncake.native import import_mooncake, tcp_environment
 from kv_transfer.mooncake.rdma import require_rdma
+from kv_transfer.mooncake.teardown import EngineTeardown
 
 # Mooncake 0.3.13 fails above about 2,048 queued pieces.
 _MAX_PIECES = 1024
@@ -74,14 +75,20 @@ class MooncakeTransport:
         self._engine = import_mooncake("engine").TransferEngine()
         if self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, devices) != 0:
             raise UserError(f"Mooncake could not start its {config.protocol} transport on {host}")
+        self._teardown = EngineTeardown(self._engine) if self._is_rdma else None
         confine_listeners(host)
         self.endpoint = join_address(host, self._engine.get_rpc_port())
 
     def close(self) -> None:
-        """No byte arrives after this. It takes a second, during which other threads run.
+        """No byte arrives after this. Other threads run while it waits.
 
-        Mooncake's destructor holds the GIL while it waits for its handshake thread.
+        That is a second, or over RDMA 10 s and more after a read from a dead peer.
         """
+        if self._teardown:
+            del self._engine
+            self._teardown.run()
+            return
+        # The destructor holds the GIL, but here it waits only for its own handshake thread.
         hasten_listener(self._engine.get_rpc_port())
         time.sleep(_ACCEPT_SECONDS + 0.05)
         with self._turn:

@@ -8,8 +8,11 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from cluster_api.config import load_config
@@ -28,9 +31,6 @@ SETTINGS = {
     "host": HOST,
     "transfer.protocol": "rdma",
     "transfer.lanes": 2,
-    # Not the default 8: closing the dead peer's two lanes stops this process for 20 s, and would
-    # time out a healthy read. That is a fault of the worker, which docs/rdma.md describes.
-    "transfer.timeout_seconds": 40,
     "transfer.window_bytes": WINDOW,
     "transfer.quarantine_bytes": 4 * WINDOW,
     "pool.address": f"{HOST}:50051",
@@ -118,26 +118,57 @@ def try_pulls():
 
     doomed.kill()
     doomed.join()
-    beside, after, quarantined, reads, submit = [], [], 0, [], lanes.submit
+    try_dead_peer(lanes, partial(pull, doomed_offer, 1), partial(pull, healthy_offer, 2))
 
-    # Emulated, a whole pull can take longer than a read from the dead peer needs to fail.
-    def submit_and_note(*arguments, **options):
-        read = submit(*arguments, **options)
-        read.add_done_callback(lambda _: reads.append(not (read.cancelled() or read.exception())))
-        return read
 
-    lanes.submit = submit_and_note
-    with ThreadPoolExecutor(6) as threads:
-        failing = [threads.submit(pull, doomed_offer, 1) for _ in range(6)]
-        time.sleep(0.5)
-        while not any(each.done() for each in failing):
-            beside.append(pull(healthy_offer, 2))
-        while lanes.quarantined_bytes or not after:
+def longest_pause(is_over):
+    """Of a thread that only sleeps, until `is_over` is set."""
+    ticks = [time.monotonic()]
+    while not is_over.is_set():
+        time.sleep(0.05)
+        ticks.append(time.monotonic())
+    return max(later - earlier for earlier, later in pairwise(ticks))
+
+
+def num_threads_and_descriptors():
+    return len(os.listdir("/proc/self/task")) + len(os.listdir("/proc/self/fd"))
+
+
+def try_dead_peer(lanes, pull_dead, pull_healthy):
+    from kv_transfer.worker.lane import LaneState
+
+    healthy, num_beside, quarantined = [], 0, 0
+    is_over, num_held = threading.Event(), num_threads_and_descriptors()
+    with ThreadPoolExecutor(7) as threads:
+        pause = threads.submit(longest_pause, is_over)
+        failing = [threads.submit(pull_dead) for _ in range(6)]
+
+        def has_failed():
+            return any(each.done() for each in failing)
+
+        # The dead peer gets the lanes that are connected to it. Any other would fail at once.
+        while len(lanes._in_state(LaneState.READING)) < CONFIG.transfer.lanes and not has_failed():
+            time.sleep(0.05)
+        while not has_failed():
+            healthy.append(pull_healthy())
+            num_beside += not has_failed()
+        failed_at = time.monotonic()
+        while lanes.quarantined_bytes:
             quarantined = max(quarantined, lanes.quarantined_bytes)
-            after.append(pull(healthy_offer, 2))
-    seen = {"dead": [each.result() for each in failing], "beside": beside, "after": after}
-    seen["reads before a failure"] = reads.index(False)
-    tell("killed peer", seen | {"quarantine share": quarantined / CONFIG.transfer.quarantine_bytes})
+            healthy.append(pull_healthy())
+        closing_seconds = time.monotonic() - failed_at
+        is_over.set()
+    healthy.append(pull_healthy())
+    seen = {
+        "dead": [each.result() for each in failing],
+        "healthy": sorted(set(healthy)),
+        "pulls before a failure": num_beside,
+        "quarantine share": quarantined / CONFIG.transfer.quarantine_bytes,
+        "closing seconds": closing_seconds,
+        "longest pause": pause.result(),
+        "left behind": num_threads_and_descriptors() - num_held,
+    }
+    tell("killed peer", seen)
 
 
 def try_pool(client):

@@ -11,6 +11,7 @@ from tests.rdma.machine import run_in_machine
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(620)]
 
 MAX_PACKET_BYTES = 4096
+DRAIN_SECONDS = 10  # how long a closing engine waits for a dead peer's reads
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +48,19 @@ def test_a_device_that_cannot_work_is_refused_by_workers_and_the_pool(seen, case
 def test_a_killed_peer_costs_a_healthy_one_nothing(seen):
     pulls = seen("killed peer")
     assert not {"right", "wrong"} & set(pulls["dead"])
-    assert pulls["reads before a failure"], "while reads from the dead peer were still open"
-    assert set(pulls["beside"]) == set(pulls["after"]) == {"right"}
-    assert pulls["quarantine share"] <= 0.5
+    assert pulls["pulls before a failure"], "while reads from the dead peer were still open"
+    assert pulls["healthy"] == ["right"]
+    assert 0 < pulls["quarantine share"] <= 0.5
+
+
+def test_other_threads_run_while_a_killed_peers_lanes_close(seen):
+    pulls = seen("killed peer")
+    assert pulls["closing seconds"] > DRAIN_SECONDS / 2, "Mooncake had nothing to wait for"
+    assert pulls["longest pause"] < DRAIN_SECONDS / 2
+
+
+def test_a_killed_peers_lanes_leave_no_thread_or_descriptor(seen):
+    assert seen("killed peer")["left behind"] <= 2
 
 
 def test_the_doctor_reads_a_real_kernels_devices(seen):
