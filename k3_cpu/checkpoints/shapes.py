@@ -149,5 +149,5 @@ SHAPES["k3-mini-vision"] = replace(SHAPES["k3-mini"], has_vision=True)
 SHAPES["k3-slice-mxfp4"] = replace(SHAPES["k3-slice"], has_vision=True, is_packed=True)
 
 # Each DSpark draft, with its target's shape.
-DRAFTS = {f"{name}-dspark": SHAPES[name] for name in ("k3-mini", "k3-slice")}
+DRAFTS = {f"{name}-dspark": SHAPES[name] for name in ("k3-mini", "k3-slice", "k3-rank")}
 WINDOW_DRAFTS = {"k3-mini-dspark-window": SHAPES["k3-mini"]}

@@ -3,6 +3,7 @@
 It runs on a GPU or a CPU. The environment may set:
 
 - GPU_TEST_MODEL, k3-mini by default
+- GPU_TEST_DRAFT, a seeded DSpark draft for that model, such as k3-rank-dspark
 - GPU_TEST_CACHE_BYTES, for each worker
 - GPU_TEST_VLLM_ARGS, flags for every engine
 - GPU_TEST_DEPTHS, which KDA layers to zero in turn, from 0 (the first) to 1 (the last)
@@ -21,6 +22,7 @@ from pathlib import Path
 
 import pytest
 
+from k3_cpu.checkpoints.store import ensure_checkpoint
 from k3_cpu.plugin import has_gpu
 from tests.support.answers import complete, prompt_of
 from tests.support.cluster import Cluster, baton
@@ -28,6 +30,7 @@ from tests.support.programs import REPOSITORY
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
 MODEL = os.environ.get("GPU_TEST_MODEL", "k3-mini")
+DRAFT = os.environ.get("GPU_TEST_DRAFT")
 DEPTHS = os.environ.get("GPU_TEST_DEPTHS", "0.5").split()
 CACHE_BYTES = {"k3-tall": 14 << 30, "k3-rank": 5 << 30, "k3-slice": 3 << 30}.get(MODEL, 1 << 29)
 
@@ -43,6 +46,10 @@ def pair(tmp_path_factory):
         *(on_gpu if has_gpu() else ["--max-model-len=256"]),
         *shlex.split(os.environ.get("GPU_TEST_VLLM_ARGS", "")),
     ]
+    if DRAFT:
+        draft = {"method": "dspark", "model": str(ensure_checkpoint(DRAFT))}
+        draft |= {"num_speculative_tokens": 3, "attention_backend": "TRITON_MLA"}
+        flags.append(f"--speculative-config={json.dumps(draft)}")
     cluster = Cluster(folder, f"--model={MODEL}", "--set=health.canary_seconds=2", "--", *flags)
     path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
     cluster.launcher.environment = {"SABOTAGE_FOLDER": folder, "PYTHONPATH": path}
@@ -96,6 +103,7 @@ def verify(cluster, label):
 
 def test_a_sound_cluster_passes(pair):
     assert not verify(pair, "sound")
+    assert bool(pair.metric("vllm:spec_decode_num_draft_tokens_total")) == bool(DRAFT)
 
 
 @pytest.mark.parametrize("depth", DEPTHS)
