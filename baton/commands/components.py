@@ -18,7 +18,7 @@ from cluster_api.heap import permanent_objects
 from cluster_api.reload import ConfigReloader
 from cluster_api.telemetry import start_logging
 from decode_worker.policy import StreamFirstPolicy
-from decode_worker.profile import DECODE
+from decode_worker.profile import DECODE, fit_to_cluster
 from engine_host.profile import RoleProfile
 from prefill_worker.profile import PREFILL
 
@@ -95,6 +95,7 @@ def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:
         own = worker_flags(config, profile.role, flags or ())
         topology = read_topology(own)
         model_flags = configured_model(config).engine_flags()
+        fitted = fit_to_cluster(profile, config)
         if topology.is_group:
             shared = [f"--set={setting}" for setting in settings or ()]
             shared += [f"--config={file}"] if file else []
@@ -104,14 +105,14 @@ def _register_worker(app: typer.Typer, profile: RoleProfile) -> None:
             with permanent_objects():
                 from engine_host.vllm_adapter.follower import run_follower
 
-            run_follower(config, profile, [*model_flags, *own])
+            run_follower(config, fitted, [*model_flags, *own])
         else:
             with permanent_objects():
                 from decode_worker.roles import load_roles
                 from engine_host.main import run_worker
 
             run_worker(
-                config, profile, StreamFirstPolicy(config.decode), load_roles, [*model_flags, *own]
+                config, fitted, StreamFirstPolicy(config.decode), load_roles, [*model_flags, *own]
             )
             exit_now(0)
 
