@@ -14,6 +14,7 @@ class EngineAttempts:
     """Owns each attempt from its submit to its end, on the engine's thread.
 
     An attempt ends exactly once: with an output that has a finish reason, or silently by `abort`.
+    One that is declined never begins.
     """
 
     def __init__(self, engine: InferenceEngine) -> None:
@@ -27,6 +28,9 @@ class EngineAttempts:
         return {i for i, attempt in self._attempts.items() if not attempt.has_answered}
 
     def submit(self, session: RouterSession, prepared: PreparedRequest) -> None:
+        if (least := prepared.min_resumed_tokens) and self._count_resumable(prepared) < least:
+            session.report.declined.append(prepared.request.request_id)
+            return
         attempt = EngineAttempt(session, prepared, AttemptTrace(prepared.arrival, prepared.state))
         if pull := prepared.state.pull:
             attempt.max_fallback_tokens = pull.max_fallback_tokens
@@ -81,6 +85,10 @@ class EngineAttempts:
     def deliver_wanted_rows(self, wanted: Export) -> None:
         if attempt := self._attempts.get(wanted.lease_id):
             attempt.session.report.wanted_rows.append(wanted)
+
+    def _count_resumable(self, prepared: PreparedRequest) -> int:
+        keys = prepared.state.keys
+        return self._engine.snapshots.count_resumable(keys, len(keys) - 1)
 
     def _is_too_long(self, attempt: EngineAttempt) -> bool:
         """Whether computing what its pull did not bring would hold up the streams here."""

@@ -33,6 +33,7 @@ class PreparedRequest:
     prefix_key: bytes
     """Of all tokens but the last: what a prefill offers."""
     arrival: AttemptArrival
+    min_resumed_tokens: int = 0
 
 
 @dataclass

@@ -32,6 +32,8 @@ __all__ = ["Plan", "Source", "place"]
 _NUM_ALIKE = 3
 # A prompt is long if it would fill more than this many of a decode worker's steps.
 _LONG_STEPS = 2
+# A request is placed again only if that saves this many steps of its prompt.
+_SPARED_STEPS = 0.25
 
 
 class _Candidate(NamedTuple):
@@ -92,7 +94,17 @@ def place(
         is_measured=prefill.worker.is_measured,
         num_first_rows=count_rows(prefill.worker, need),
         num_decode_rows=count_rows(best.decode, need),
+        min_resumed_tokens=_count_least_to_resume(prefill, need),
     )
+
+
+def _count_least_to_resume(option: PrefillOption, need: PlacementRequest) -> int:
+    """The index is a step behind, so a worker may have evicted what its plan starts from."""
+    if option.source:
+        return 0
+    others = (held.num_tokens for name, held in need.resumable.items() if name != option.worker.id)
+    num_spared = int(_SPARED_STEPS * option.worker.step_tokens)
+    return max(0, min(option.start, max(others, default=0)) - num_spared)
 
 
 class _Members(NamedTuple):

@@ -32,6 +32,7 @@ class JobListener(Protocol):
         """A step has moved its position on."""
 
     def on_end(self, job: Job) -> None: ...
+    def park(self, job: Job, num_tokens: int, reason: Reason) -> None: ...
     def make_room(self) -> None: ...
     def send_offers(self) -> None: ...
     def send_report(self, step: Step | None = None) -> None: ...
@@ -140,7 +141,7 @@ class SimulatedEngine:
 
     @property
     def awaited_keys(self) -> set[bytes]:
-        return {job.resume_key for job in self._prompts.values() if not job.has_memory}
+        return {job.resume_key for job in self.jobs.values() if not job.has_memory}
 
     def _park_if_cut(self, job: Job, num_tokens: int) -> None:
         """At the start of a chunk, and inside it."""
@@ -151,7 +152,7 @@ class SimulatedEngine:
         if reason := snapshots.cuts.pop(job.position, None):
             kept[job.position] = reason
         for position in sorted(filter(None, kept)):
-            self._memory.park(snapshots.keys, position, job.pages, kept[position])
+            self._listener.park(job, position, kept[position])
 
     @property
     def _write_ability(self) -> WriteAbility:
@@ -226,9 +227,8 @@ class SimulatedEngine:
         """The last token of an answer is never fed."""
         length = job.position + max(0, job.num_output_tokens - 1)
         self._num_context_tokens -= length
-        ending = Reason.ANSWER_END if length > job.position else Reason.PROMPT_END
-        reason = job.snapshots.cuts.get(length, ending)
-        self._memory.park(job.snapshots.keys, length, job.pages, reason)
+        reason = job.snapshots.explain_ending(length, is_answer=length > job.position)
+        self._listener.park(job, length, reason)
         self._memory.release(job.pages)
         self._listener.make_room()
         del self.jobs[job.id]

@@ -1,54 +1,78 @@
-"""A model of a worker's host tier."""
+"""A worker's host tier: the real one's choices, with copies that need no ranks."""
 
-from pydantic import ByteSize
+from collections.abc import Callable, Collection, Iterable
+from typing import cast
 
 from baton.simulation.hardware import Machine
 from baton.simulation.memory import SimulatedMemory
+from cluster_api.config import Config
 from cluster_api.keys import PrefixKeys
 from cluster_api.proto.worker_pb2 import Report
+from kv_transfer.kinds import ROWS, STATE
+from kv_transfer.layout import Layout
+from kv_transfer.messages import HostReport, HostSpec, RankResults
 from kv_transfer.scheduler.cache import Snapshot
-from kv_transfer.scheduler.retention import Reason
+from kv_transfer.scheduler.changes import take_tier_changes
+from kv_transfer.scheduler.host_tier import HostTier
+from kv_transfer.scheduler.interfaces import BlockTables, CacheSpec
+
+
+class _SavedTables:
+    """What a tier asks of `BlockTables` to save. A save that takes no time pins nothing."""
+
+    def __init__(self, machine: Machine, memory: SimulatedMemory) -> None:
+        self._memory, self.idle_blocks = memory, memory.idle_blocks
+        self.kinds = [ROWS, STATE] if machine.state_bytes else [ROWS]
+        self.block_sizes = [machine.page_tokens] * len(self.kinds)
+        self.num_blocks = int(memory.num_blocks)
+
+    @property
+    def num_used_blocks(self) -> int:
+        return self._memory.used_bytes // self._memory.page_bytes
+
+    @property
+    def num_parked_blocks(self) -> int:
+        return self._memory.parked_bytes // self._memory.page_bytes
+
+    def pin(self, block_ids: Iterable[int]) -> None:
+        pass
+
+    unpin = pin
 
 
 class SimulatedHostTier:
-    """Owns what one simulated worker has in host memory. Saves take no time.
-
-    It behaves as the real tier does once that is full: the cache's coldest sessions are saved
-    before the cache gives them up, and a session that is reloaded gives up its copy.
-    """
+    """Owns what one simulated worker has in host memory. Saves take no time."""
 
     def __init__(
-        self, machine: Machine, device: SimulatedMemory, half_life: float, ahead_share: float
+        self, machine: Machine, device: SimulatedMemory, config: Config, clock: Callable[[], float]
     ) -> None:
-        # The ranks keep one copy of the rows between them.
-        whole = ByteSize(machine.num_ranks * machine.host_tier_bytes)
-        shared = machine.model_copy(update={"capacity_bytes": whole or 1, "num_ranks": 1})
-        self._machine, self._device = machine, device
-        self._memory = SimulatedMemory(shared, half_life)
-        self._num_ahead_blocks = int(ahead_share * device.num_blocks)
-        self.cache = self._memory.cache
+        self._machine, self._device, ranks = machine, device, machine.num_ranks
+        # The ranks keep one copy of the rows between them, and each its own share of a state.
+        num_slots = ranks * machine.host_tier_bytes // device.page_bytes
+        host = HostSpec(num_slots, device.page_bytes, ranks, (1, ranks))
+        spec = CacheSpec(Layout(()), {}, 1, machine.page_tokens, 0, False, host=host)
+        tables = cast(BlockTables, _SavedTables(machine, device))
+        self._tier = HostTier(config, spec, device.cache, tables, clock)
+        self.cache = self._tier.cache
 
     def find(self, keys: PrefixKeys, max_tokens: int) -> Snapshot | None:
-        return self.cache.match(keys, max_tokens).resumable if self._memory.parked_bytes else None
+        return self.cache.match(keys, max_tokens).resumable if self._tier.used_bytes else None
 
-    def save_ahead(self) -> None:
+    def on_parked(self, snapshot: Snapshot) -> None:
+        self._tier.on_parked(snapshot)
+
+    def save_ahead(self, awaited_keys: Collection[bytes]) -> None:
         """Call before the cache evicts."""
-        if self._machine.host_tier_bytes and self._device.is_overfull:
-            coldest = self._device.find_coldest(self._num_ahead_blocks)
-            for snapshot in coldest:
-                if not snapshot.is_superseded and snapshot.reason != Reason.INTERVAL:
-                    self._memory.store(snapshot)
-            self._memory.trim()
-            self._device.cache.set_expendable(set(coldest))
+        self._tier.set_awaited(awaited_keys)
+        while jobs := self._tier.take_jobs():
+            reports = [HostReport(job.id, [], 0, 0.0) for job in jobs]
+            self._tier.on_rank_results([RankResults(host=reports)])
 
     def reload(self, snapshot: Snapshot) -> None:
         self._device.store(snapshot)
-        self.drop_prefixes(snapshot.keys, snapshot.num_tokens)
-
-    def drop_prefixes(self, keys: PrefixKeys, num_tokens: int) -> None:
-        """A session resumes there, and the cache has its rows."""
-        while (saved := self.find(keys, num_tokens)) and saved.reason.is_of_one_turn:
-            self.cache.evict(saved)
+        self._device.cache.learn_from(snapshot)
+        if self.cache.get(snapshot.key) is snapshot:
+            self.cache.refresh(snapshot)
 
     def reload_seconds(self, snapshot: Snapshot) -> float:
         machine = self._machine
@@ -58,15 +82,8 @@ class SimulatedHostTier:
 
     def describe_changes(self, report: Report) -> None:
         """Of both tiers, as a real worker does."""
-        cache = self._device.cache
-        (evicted, stored), (dropped, saved) = cache.take_changes(), self.cache.take_changes()
-        report.stored.extend(snapshot.info() for snapshot in stored)
-        for key in dict.fromkeys([*evicted, *dropped, *(snapshot.key for snapshot in saved)]):
-            if cache.get(key):
-                continue
-            if snapshot := self.cache.get(key):
-                report.stored.append(snapshot.info(is_on_host=True))
-            else:
-                report.evicted.append(key)
-        report.load.host_capacity_bytes = self._machine.host_tier_bytes
-        report.load.host_used_bytes = self._memory.parked_bytes // self._machine.num_ranks
+        evicted, stored, _ = take_tier_changes(self._device.cache, self.cache)
+        report.evicted.extend(evicted)
+        report.stored.extend(stored)
+        report.load.host_capacity_bytes = self._tier.capacity_bytes
+        report.load.host_used_bytes = self._tier.used_bytes

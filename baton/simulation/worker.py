@@ -42,9 +42,9 @@ class SimulatedWorker:
         live_keys: LiveKeys,
     ) -> None:
         self.id, self.machine = hello.worker_id, machine
-        retention, ahead_share = config.retention, config.host_cache.ahead_share
+        retention = config.retention
         self.memory = SimulatedMemory(machine, retention.half_life)
-        self.host = SimulatedHostTier(machine, self.memory, retention.half_life, ahead_share)
+        self.host = SimulatedHostTier(machine, self.memory, config, clock.time)
         self.engine = SimulatedEngine(machine, policy, clock, self.memory, self)
         self._retention, self._clock, self._fleet = retention, clock, fleet
         self._pool, self._live_keys, self._cache = pool, live_keys, self.memory.cache
@@ -103,7 +103,11 @@ class SimulatedWorker:
         if snapshots.pull and snapshots.pull.source == pb.Reuse.POOL:
             job.num_offered_rows = snapshots.pull.num_tokens
         self._resume_from(job, self._match(job))
-        self.engine.add(job)
+        if job.position < submit.min_resumed_tokens:
+            self._report.declined.append(job.id)
+            self.engine.wake()
+        else:
+            self.engine.add(job)
 
     def _reload(self, key: bytes, then: Callable[[], None]) -> None:
         """If only the host tier has it."""
@@ -197,11 +201,12 @@ class SimulatedWorker:
         else:
             self._start(job, job.position)
 
+    def park(self, job: Job, num_tokens: int, reason: Reason) -> None:
+        if snapshot := self.memory.park(job.snapshots.keys, num_tokens, job.pages, reason):
+            self.host.on_parked(snapshot)
+
     def make_room(self) -> None:
-        awaited = self.engine.awaited_keys
-        for cache in (self._cache, self.host.cache):
-            cache.set_awaited(awaited)
-        self.host.save_ahead()
+        self.host.save_ahead(self.engine.awaited_keys)
         self.memory.trim()
 
     def on_chunk(self, job: Job) -> None:
@@ -304,5 +309,5 @@ class SimulatedWorker:
     def _start(self, job: Job, position: int) -> None:
         snapshots = job.snapshots
         job.position, job.is_pulling, snapshots.reuse.num_cached_tokens = position, False, position
-        self._cache.supersede(snapshots.keys, position - (position in snapshots.cuts))
-        self.host.drop_prefixes(snapshots.keys, position)
+        for cache in (self._cache, self.host.cache):
+            snapshots.supersede_earlier(cache, position)

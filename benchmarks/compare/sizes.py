@@ -30,7 +30,7 @@ class Sizes(BaseModel):
     """Every system has `num_prefill + num_decode` times this much cache in all."""
     store_bytes: ByteSize = ByteSize(12 << 30)
     """Likewise its host memory: Baton's tiers and pool, Mooncake Store, or vLLM's offloading."""
-    baton_prefill_tier_share: float = Field(default=0.2, ge=0, lt=1)
+    baton_prefill_tier_share: float = Field(default=0.28, ge=0, lt=1)
     baton_decode_tier_share: float = Field(default=0.7, ge=0, lt=1)
     """The parts of Baton's host memory that each role's tiers have. The pool has the rest."""
     baton_prefill_share: float = Field(default=0.25, gt=0, lt=1)

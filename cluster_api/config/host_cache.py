@@ -2,7 +2,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from cluster_api.config.section import Bytes, Section
+from cluster_api.config.section import Bytes, Seconds, Section
 
 
 class HostCacheConfig(Section):
@@ -20,6 +20,8 @@ class HostCacheConfig(Section):
     """The ranks that share that third. `baton up` counts them. By default, one for each GPU."""
     ahead_share: float = Field(default=0.35, gt=0, le=1)
     """With a full tier, this share of the cache is still kept empty or copied, ready to give up."""
+    half_life_seconds: Seconds = 20.0
+    """In the tier, the worth of an idle session's snapshots halves in this time."""
     direct_reads: bool | None = None
     """Whether peers read from the tier itself, or else the holder reloads a snapshot for them.
 

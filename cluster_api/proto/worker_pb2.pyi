@@ -181,6 +181,7 @@ class Submit(_message.Message):
     NUM_HELD_ROWS_FIELD_NUMBER: _builtins.int
     PULL_FIELD_NUMBER: _builtins.int
     IS_PROBE_FIELD_NUMBER: _builtins.int
+    MIN_RESUMED_TOKENS_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     export_lease_id: _builtins.str
     """If set, compute all tokens but the last, offer them under this lease, and sample nothing."""
@@ -188,6 +189,8 @@ class Submit(_message.Message):
     """As in Export, for the worker that pulls under that lease."""
     is_probe: _builtins.bool
     """A test of the fabric: it parks nothing, and is in no token count."""
+    min_resumed_tokens: _builtins.int
+    """If the worker can resume fewer tokens than this from its own tiers, it declines the attempt."""
     @_builtins.property
     def request(self) -> _generation_pb2.GenerateRequest: ...
     @_builtins.property
@@ -203,10 +206,11 @@ class Submit(_message.Message):
         num_held_rows: _builtins.int = ...,
         pull: Global___Pull | None = ...,
         is_probe: _builtins.bool = ...,
+        min_resumed_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pull", b"pull", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "export_lease_id", b"export_lease_id", "is_probe", b"is_probe", "num_held_rows", b"num_held_rows", "pull", b"pull", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "export_lease_id", b"export_lease_id", "is_probe", b"is_probe", "min_resumed_tokens", b"min_resumed_tokens", "num_held_rows", b"num_held_rows", "pull", b"pull", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -287,6 +291,7 @@ class Report(_message.Message):
     POOLED_FIELD_NUMBER: _builtins.int
     UNPOOLED_FIELD_NUMBER: _builtins.int
     NOT_KEPT_FIELD_NUMBER: _builtins.int
+    DECLINED_FIELD_NUMBER: _builtins.int
     IS_DRAINING_FIELD_NUMBER: _builtins.int
     CANARY_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
@@ -343,6 +348,10 @@ class Report(_message.Message):
         """The keys of Keep commands that came too late."""
 
     @_builtins.property
+    def declined(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Attempts that did not start, because of `Submit.min_resumed_tokens`."""
+
+    @_builtins.property
     def canary(self) -> Global___Canary: ...
     @_builtins.property
     def roll_calls(self) -> _containers.RepeatedCompositeFieldContainer[_roster_pb2.RollCall]: ...
@@ -373,6 +382,7 @@ class Report(_message.Message):
         pooled: _abc.Iterable[Global___SnapshotInfo] | None = ...,
         unpooled: _abc.Iterable[_builtins.bytes] | None = ...,
         not_kept: _abc.Iterable[_builtins.bytes] | None = ...,
+        declined: _abc.Iterable[_builtins.str] | None = ...,
         is_draining: _builtins.bool = ...,
         canary: Global___Canary | None = ...,
         fault: _builtins.str = ...,
@@ -383,7 +393,7 @@ class Report(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "hello", b"hello", "load", b"load", "rollout", b"rollout", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "roll_calls", b"roll_calls", "rollout", b"rollout", "sequence", b"sequence", "step", b"step", "stored", b"stored", "suspects", b"suspects", "tokens", b"tokens", "unpooled", b"unpooled", "wanted_rows", b"wanted_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "declined", b"declined", "evicted", b"evicted", "fault", b"fault", "hello", b"hello", "is_busy", b"is_busy", "is_draining", b"is_draining", "load", b"load", "not_kept", b"not_kept", "offers", b"offers", "outputs", b"outputs", "pooled", b"pooled", "pulls", b"pulls", "roll_calls", b"roll_calls", "rollout", b"rollout", "sequence", b"sequence", "step", b"step", "stored", b"stored", "suspects", b"suspects", "tokens", b"tokens", "unpooled", b"unpooled", "wanted_rows", b"wanted_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

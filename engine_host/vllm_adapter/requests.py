@@ -91,8 +91,9 @@ class RequestBuilder:
             is_probe=submit.is_probe,
         )
         if submit.is_probe:  # or testing the fabric would evict sessions
-            state.cuts, state.rungs = dict.fromkeys(given.checkpoints, Reason.CHECKPOINT), []
-        return PreparedRequest(request, state, role, keys.at(len(tokens) - 1), arrival)
+            state.cuts, state.rungs = dict.fromkeys(given.checkpoints, Reason.CHECKPOINT), {}
+        prefix_key = keys.at(len(tokens) - 1)
+        return PreparedRequest(request, state, role, prefix_key, arrival, submit.min_resumed_tokens)
 
     def _check_tokens(self, tokens: Any, num_fed: int, submit: Submit) -> None:
         if num_fed < 1 or not submit.request.packed_token_ids:

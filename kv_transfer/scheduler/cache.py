@@ -6,6 +6,7 @@ count as free, and it is evicted when the allocator wants one of them.
 """
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -34,13 +35,21 @@ class Snapshot:
     keys: PrefixKeys = field(repr=False)
     """Of its tokens, and perhaps of later ones."""
     num_uses: int = 0
+    inherited_chance: float = 0.0
+    """Of the evicted snapshots that extended it, whose requests would now resume here."""
     is_superseded: bool = False
-    used_at: int = 0
+    used_at: float = 0
     """By the cache's clock."""
     parent: "Snapshot | None" = field(default=None, repr=False)
-    """Where a request would resume without this one, as far as was known when it was parked."""
+    """Where a request would resume without this one."""
     children: "set[Snapshot]" = field(default_factory=set, repr=False)
     rank: EvictionRank = (False, 0.0)
+
+    @property
+    def chance(self) -> float:
+        """That a request resumes just here, roughly. A turn's first use foretells no other."""
+        num_returns = max(1, self.num_uses) if self.reason.is_of_one_turn else 1 + self.num_uses
+        return max(self.reason.chance * num_returns, self.inherited_chance)
 
     def block_ids(self) -> Iterator[int]:
         return chain.from_iterable(self.blocks)
@@ -82,16 +91,22 @@ class SnapshotCache:
     A block is held while any snapshot has it, and `on_unparked` hears once when that ends.
     """
 
-    def __init__(self, on_unparked: Callable[[int], None], half_life_blocks: float) -> None:
+    def __init__(
+        self,
+        on_unparked: Callable[[int], None],
+        half_life: float,
+        clock: Callable[[], float] | None = None,
+    ) -> None:
         """`on_unparked` gets each block that the last snapshot in it has left.
 
-        The clock counts blocks parked. An unused snapshot's worth halves in `half_life_blocks`.
+        An unused snapshot's worth halves in `half_life`, by `clock` or else in blocks parked.
         """
-        self._on_unparked, self._half_life_blocks = on_unparked, half_life_blocks
+        self._on_unparked, self._half_life = on_unparked, half_life
+        self._num_blocks_parked = self.num_changes = 0
+        self._clock = clock or (lambda: self._num_blocks_parked)
         self._snapshots, self._chains = PrefixIndex[Snapshot](), ChainIndex[Snapshot]()
         self._ghosts = PrefixIndex[int]()
         self._num_holders: Counter[int] = Counter()
-        self._clock = self.num_changes = 0
         self._victims: list[tuple[EvictionRank, bytes]] = []
         """A heap. An entry counts only while it has its snapshot's rank."""
         self._stored: dict[bytes, Snapshot] = {}
@@ -123,22 +138,36 @@ class SnapshotCache:
             return known
         snapshot = self._stored[key] = Snapshot(key, num_tokens, chunks, blocks, reason, keys)
         self.num_changes += 1
-        _adopt(next(self._snapshots.prefixes_of(keys, num_tokens), None), snapshot)
+        self._link(snapshot)
         self._snapshots.add(key, chunks[-1], num_tokens, snapshot)
         self._chains.add(chunks, key, snapshot)
         self._ghosts.discard(key)
         num_held = len(self._num_holders)
         self._num_holders.update(snapshot.block_ids())
-        snapshot.used_at = self._clock = self._clock + len(self._num_holders) - num_held
-        self._enqueue(snapshot)
+        self._num_blocks_parked += len(self._num_holders) - num_held
+        snapshot.used_at = self._clock()
+        self._rank_again([snapshot, *snapshot.children])
         return snapshot
 
     def use(self, snapshot: Snapshot) -> None:
         """A request resumes from it, here or on a peer."""
-        self._expendable.discard(snapshot)
         snapshot.num_uses += 1
+        self.refresh(snapshot)
+
+    def learn_from(self, twin: Snapshot) -> None:
+        """Its copy here, if any, takes on what another tier knows of its chance."""
+        if (own := self.get(twin.key)) and (
+            own.num_uses < twin.num_uses or own.chance < twin.chance
+        ):
+            own.num_uses = max(own.num_uses, twin.num_uses)
+            own.inherited_chance = max(own.inherited_chance, twin.inherited_chance)
+            self._enqueue(own)
+
+    def refresh(self, snapshot: Snapshot) -> None:
+        """It is wanted now."""
+        self._expendable.discard(snapshot)
         self.num_changes += 1
-        snapshot.used_at, snapshot.is_superseded = self._clock, False
+        snapshot.used_at, snapshot.is_superseded = self._clock(), False
         self._enqueue(snapshot)
 
     def supersede(self, keys: PrefixKeys, num_tokens: int) -> None:
@@ -151,9 +180,15 @@ class SnapshotCache:
             if is_spent and not (snapshot.is_superseded or snapshot in self.awaited):
                 snapshot.is_superseded = True
                 self._enqueue(snapshot)
+            elif snapshot.inherited_chance:  # the session has a later state again
+                snapshot.inherited_chance = 0.0
+                self._enqueue(snapshot)
 
-    def evict_one(self, idle_blocks: Container[int]) -> None:
-        """Evict the least valuable snapshot that has a block which nothing is using."""
+    def evict_one(self, idle_blocks: Container[int], max_worth: float = math.inf) -> bool:
+        """Evict the least valuable snapshot that has a block which nothing is using.
+
+        False if, at its age, it is worth more than a new one whose `log_worth` is `max_worth`.
+        """
         busy = []
         while True:
             rank, key = entry = heapq.heappop(self._victims)
@@ -170,7 +205,14 @@ class SnapshotCache:
             heapq.heappush(self._victims, (snapshot.rank, key))
         for entry in busy:
             heapq.heappush(self._victims, entry)
+        if snapshot.rank > (True, max_worth + self._clock() / self._half_life):
+            self._enqueue(snapshot)
+            return False
+        is_lost = not (snapshot.is_superseded or snapshot in self._expendable)
+        if is_lost and (parent := snapshot.parent):
+            parent.inherited_chance = max(parent.inherited_chance, snapshot.chance)
         self.evict(snapshot)
+        return True
 
     def find_coldest(self, num_blocks: int, idle_blocks: Container[int]) -> list[Snapshot]:
         """The sessions that have been idle longest, as many as would free so many blocks.
@@ -248,6 +290,18 @@ class SnapshotCache:
         self._evicted, self._stored = [], {}
         return changes
 
+    def _link(self, new: Snapshot) -> None:
+        """Between its parent and the snapshots that extend it, which a tier gets in any order."""
+        length = new.num_tokens
+        parent = next(self._snapshots.prefixes_of(new.keys, length), None)
+        for other in self._chains.starting_with(new.chain):
+            is_sibling = other.parent is parent and other.num_tokens > length
+            if is_sibling and other.keys.at(length) == new.key:
+                _adopt(new, other)
+        _adopt(parent, new)
+        if parent:
+            parent.children -= new.children
+
     def _count_superseded_blocks(self, idle_blocks: Container[int]) -> int:
         """At least so many would be freed: their states, and last pages that nothing shares."""
         ends = [ids[-1] for each in self if each.is_superseded for ids in each.blocks]
@@ -264,8 +318,8 @@ class SnapshotCache:
             return True, _LATER + snapshot.num_tokens
         num_saved = snapshot.num_tokens - (snapshot.parent.num_tokens if snapshot.parent else 0)
         num_own = list(map(self._num_holders.__getitem__, snapshot.block_ids())).count(1)
-        worth = log_worth(snapshot.reason, snapshot.num_uses, num_saved, num_own)
-        return True, worth + snapshot.used_at / self._half_life_blocks
+        worth = log_worth(snapshot.chance, num_saved, num_own)
+        return True, worth + snapshot.used_at / self._half_life
 
     def _rank_again(self, snapshots: Iterable[Snapshot]) -> None:
         for snapshot in snapshots:

@@ -19,6 +19,14 @@ class SnapshotChanges(NamedTuple):
 
 
 def take_changes(cache: SnapshotCache, host: SnapshotCache, pool: PoolDirectory) -> SnapshotChanges:
+    gone, infos, num_unparked = take_tier_changes(cache, host)
+    return SnapshotChanges(gone, infos, *pool.take_changes(), num_unparked)
+
+
+def take_tier_changes(
+    cache: SnapshotCache, host: SnapshotCache
+) -> tuple[list[bytes], list[SnapshotInfo], int]:
+    """`evicted`, `stored` and `num_unparked`."""
     evicted, stored = cache.take_changes()
     dropped, saved = host.take_changes()
     infos, gone = [snapshot.info() for snapshot in stored], []
@@ -29,7 +37,7 @@ def take_changes(cache: SnapshotCache, host: SnapshotCache, pool: PoolDirectory)
             infos.append(snapshot.info(is_on_host=True))
         else:
             gone.append(key)
-    return SnapshotChanges(gone, infos, *pool.take_changes(), len(evicted))
+    return gone, infos, len(evicted)
 
 
 def list_parked(cache: SnapshotCache, host: SnapshotCache) -> list[SnapshotInfo]:

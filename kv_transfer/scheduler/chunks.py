@@ -7,6 +7,9 @@ from kv_transfer.scheduler.retention import Reason, log_worth
 
 Cuts = Mapping[int, Reason]
 _LONG_PREFIX_TOKENS = 2048
+# If the next prompt parts before a chunk's only state, the whole chunk is computed again. So the
+# state near a prompt's end moves back by this share of the chunk.
+_NEAR_END_SHARE = 1 / 16
 
 
 def chunk_end(cuts: Cuts, chunk: range, num_tokens: int, ability: WriteAbility) -> int:
@@ -35,11 +38,17 @@ def states_inside(cuts: Cuts, chunk: range, ability: WriteAbility) -> dict[int, 
         for before, cut in zip([chunk.start, *inside], inside, strict=False)
     }
     best = sorted(inside, key=worth.__getitem__, reverse=True)[: ability.max_states]
-    return {cut - (cut - chunk.start) % ability.alignment: cuts[cut] for cut in sorted(best)}
+    places = {}
+    for cut in sorted(best):
+        offset = cut - chunk.start
+        if cuts[cut] == Reason.NEAR_END and ability.max_states == 1:
+            offset -= int(offset * _NEAR_END_SHARE)
+        places[chunk.start + offset - offset % ability.alignment] = cuts[cut]
+    return places
 
 
 def _worth(reason: Reason, num_saved_tokens: int) -> tuple[bool, float]:
     """A long prefix serves many sessions, while a turn also leaves the end of its answer."""
     is_shared = reason in (Reason.CHECKPOINT, Reason.SHARED_PREFIX)
     is_long = num_saved_tokens >= _LONG_PREFIX_TOKENS
-    return is_shared and is_long, log_worth(reason, 0, num_saved_tokens, 1)
+    return is_shared and is_long, log_worth(reason.chance, num_saved_tokens, 1)

@@ -56,7 +56,8 @@ class ParkedExports:
             elif saved is None:
                 self._offers.refuse(lease_id, "the snapshot was evicted")
             elif lent := self._host.lend(saved, may_repeat=now >= deadline):
-                self._offers.offer_from_host(lease_id, key, saved.num_tokens, lent, now)
+                rows = range(first_offered_row(num_held_rows, saved.num_tokens), saved.num_tokens)
+                self._offers.offer_from_host(lease_id, key, rows, lent, now)
             elif self._host.reload(saved, num_spare_blocks) or now < deadline:
                 continue
             else:

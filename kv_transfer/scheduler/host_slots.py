@@ -22,8 +22,8 @@ class HostSlots:
     free once no snapshot has it and nothing pins it.
     """
 
-    def __init__(self, num_slots: int, half_life: float) -> None:
-        self.cache = SnapshotCache(self._release_if_unused, half_life * max(num_slots, 1))
+    def __init__(self, num_slots: int, half_life: float, clock: Callable[[], float]) -> None:
+        self.cache = SnapshotCache(self._release_if_unused, half_life, clock)
         self.num_slots = num_slots
         self.slots_of: dict[int, list[int]] = {}
         self._empty = list(range(num_slots))

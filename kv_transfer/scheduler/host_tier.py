@@ -1,6 +1,8 @@
 """The scheduler's side of the host tier: what to save, what to drop, and reloads."""
 
-from collections.abc import Collection, Iterable, Sequence
+import math
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
 from weakref import WeakSet
@@ -12,10 +14,7 @@ from kv_transfer.scheduler.cache import Match, Snapshot, SnapshotCache
 from kv_transfer.scheduler.host_slots import HostSlots, LentSlots
 from kv_transfer.scheduler.interfaces import BlockTables, CacheSpec
 from kv_transfer.scheduler.request_state import RequestSnapshotState
-from kv_transfer.scheduler.retention import Reason
-
-# What is reloaded may be evicted again before its request starts.
-_MAX_RELOADS = 3
+from kv_transfer.scheduler.retention import log_worth
 
 
 @dataclass
@@ -45,11 +44,16 @@ class HostTier:
     """
 
     def __init__(
-        self, config: Config, spec: CacheSpec, parked: SnapshotCache, tables: BlockTables
+        self,
+        config: Config,
+        spec: CacheSpec,
+        parked: SnapshotCache,
+        tables: BlockTables,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._spec, self._parked, self._tables = spec, parked, tables
         self._ahead_share = config.host_cache.ahead_share
-        self.slots = HostSlots(spec.host.num_slots, config.retention.half_life)
+        self.slots = HostSlots(spec.host.num_slots, config.host_cache.half_life_seconds, clock)
         self.cache = self.slots.cache
         self.is_used = spec.host.num_slots > 0
         self._ids = count()
@@ -113,9 +117,7 @@ class HostTier:
             num_copied = found.rows.num_tokens - match.num_rows if found.rows else 0
             is_worth = num_gained >= max(self._spec.page_tokens, num_copied / 2)
             saved = found.rows if is_worth else None
-        if saved is None or self._parked.get(saved.key):
-            return None
-        return saved if saved.key in self._reloads or state.num_reloads < _MAX_RELOADS else None
+        return None if saved is None or self._parked.get(saved.key) else saved
 
     def reload(self, snapshot: Snapshot, num_spare_blocks: int) -> bool:
         """Start bringing one of `cache` back. False if that has to wait."""
@@ -140,7 +142,7 @@ class HostTier:
             for held, ids in zip(shared, snapshot.blocks, strict=True)
         )
         self.slots.pin(snapshot.block_ids())
-        self.cache.use(snapshot)
+        self.cache.refresh(snapshot)
         pinned = list(chain.from_iterable(blocks))
         self._reloads[snapshot.key] = self._start(False, snapshot, blocks, shared, pinned)
         return True
@@ -204,6 +206,7 @@ class HostTier:
         coldest = self._parked.find_coldest(num_wanted, self._tables.idle_blocks)
         self._at_risk = set(coldest)
         for snapshot in coldest:
+            self.cache.learn_from(snapshot)
             is_spent = snapshot in self._tried and snapshot not in self._parked.awaited
             if snapshot.is_superseded or is_spent or self.cache.get(snapshot.key):
                 continue
@@ -223,13 +226,14 @@ class HostTier:
         new = [ids[len(held) :] for ids, held in zip(source.blocks, shared, strict=True)]
         widths = self._spec.host.slots_per_block
         self.slots.pin(chain.from_iterable(shared))
-        if not self._make_room(sum(len(ids) * widths[g] for g, ids in enumerate(new)), is_urgent):
+        if not self._make_room(source, new, is_urgent):
             self.slots.unpin(chain.from_iterable(shared))
             return
         made = [[self.slots.allocate(widths[g]) for _ in ids] for g, ids in enumerate(new)]
         self._unwritten.update(chain.from_iterable(made))
         blocks = tuple(held + ids for held, ids in zip(shared, made, strict=True))
         saved = self.cache.park(source.keys, source.num_tokens, blocks, source.reason)
+        self.cache.learn_from(source)
         self._pin_awaited()
         pinned = list(chain.from_iterable(new))
         self._tables.pin(pinned)
@@ -243,8 +247,10 @@ class HostTier:
         for snapshot in before - self.cache.awaited:
             self.slots.unpin(snapshot.block_ids())
 
-    def _make_room(self, num_slots: int, is_urgent: bool) -> bool:
-        slots = self.slots
+    def _make_room(self, source: Snapshot, new: Sequence[list[int]], is_urgent: bool) -> bool:
+        """For the blocks of `source` that the tier lacks."""
+        slots, widths = self.slots, self._spec.host.slots_per_block
+        num_slots = sum(len(ids) * widths[group] for group, ids in enumerate(new))
         if slots.num_empty >= num_slots:
             return True
         if slots.num_unpinned < num_slots:
@@ -255,9 +261,19 @@ class HostTier:
                 self._tried.discard(twin)
             if slots.num_empty >= num_slots:
                 return True
-        while is_urgent and slots.num_empty < num_slots:
-            self.cache.evict_one(slots)
-        return is_urgent
+        if not is_urgent:
+            return False
+        worth = self._worth(source, sum(map(len, new)))
+        while slots.num_empty < num_slots and self.cache.evict_one(slots, worth):
+            pass
+        return slots.num_empty >= num_slots
+
+    def _worth(self, source: Snapshot, num_new_blocks: int) -> float:
+        """What a copy of it would add to the tier."""
+        if source in self._parked.awaited:
+            return math.inf
+        num_held = self.cache.match(source.keys, source.num_tokens).num_resumable_tokens
+        return log_worth(source.chance, source.num_tokens - num_held, num_new_blocks)
 
     def _expendable(self, with_twins: bool) -> Iterable[Snapshot]:
         """What sessions have left behind, and then what the engine's cache will keep longest."""
@@ -271,7 +287,7 @@ class HostTier:
             ]
             yield from (each for _, each in sorted(safe, key=lambda pair: pair[0], reverse=True))
             # A rung that the cache has evicted would keep its session's rows in both places.
-            rungs = [each for twin, each in pairs if not twin and each.reason == Reason.INTERVAL]
+            rungs = [each for twin, each in pairs if not twin and each.reason.is_rung]
             for rung in sorted(rungs, key=lambda each: each.num_tokens, reverse=True):
                 match = self._parked.match(rung.keys, len(rung.keys))
                 if match.num_rows >= rung.num_tokens and match.rows not in self._at_risk:
@@ -315,6 +331,7 @@ class HostTier:
             del self._reloads[saved.key]
             if self.cache.get(saved.key) is saved:
                 self._parked.park(saved.keys, saved.num_tokens, running.blocks, saved.reason)
+                self._parked.learn_from(saved)
                 metrics.RELOAD_SECONDS.observe(max(report.seconds for report in reports))
         self.slots.unpin(saved.block_ids())
         self._tables.unpin(running.pinned)

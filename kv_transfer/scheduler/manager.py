@@ -5,11 +5,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from cluster_api.config import Config
-from cluster_api.keys import pack_tokens
+from cluster_api.keys import PrefixKeys, pack_tokens
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import Load, PullResult, SnapshotInfo
-from cluster_api.state_writes import StateWrite
 from kv_transfer.layout import fingerprint
 from kv_transfer.messages import BlockIds, RankJobs, RankResults
 from kv_transfer.pool.directory import PoolDirectory
@@ -17,7 +16,7 @@ from kv_transfer.pool.directory_link import DirectoryLink
 from kv_transfer.pool.parts import names_for
 from kv_transfer.scheduler.cache import Match, Snapshot, SnapshotCache
 from kv_transfer.scheduler.changes import SnapshotChanges, list_parked, take_changes
-from kv_transfer.scheduler.chunks import chunk_end, states_inside
+from kv_transfer.scheduler.chunks import chunk_end
 from kv_transfer.scheduler.exports import ParkedExports
 from kv_transfer.scheduler.host_tier import HostTier
 from kv_transfer.scheduler.interfaces import (
@@ -28,6 +27,7 @@ from kv_transfer.scheduler.interfaces import (
 )
 from kv_transfer.scheduler.leases import Leases
 from kv_transfer.scheduler.offers import OfferTracker
+from kv_transfer.scheduler.parking import StateParker
 from kv_transfer.scheduler.pool_jobs import PoolJobScheduler
 from kv_transfer.scheduler.pool_policy import WriteCosts
 from kv_transfer.scheduler.pool_sources import WriteSources
@@ -107,7 +107,7 @@ class SnapshotManager:
         self.states: dict[str, RequestSnapshotState] = {}
         """By request id, in the order of arrival."""
         self._requests: dict[str, EngineRequest] = {}
-        self._state_writes: list[StateWrite] = []
+        self._parker = StateParker(cache, tables, spec.write_ability, self.host, self.pool)
         self._observers: list[SnapshotObserver] = []
 
     def add_observer(self, observer: SnapshotObserver) -> None:
@@ -196,22 +196,13 @@ class SnapshotManager:
             start = request.num_computed_tokens
             if interval and start % interval == 0 and 0 < start <= request.num_tokens:
                 self._synced_state(request).cuts.setdefault(start, Reason.INTERVAL)
-            if state.rungs:
-                can_write = self.spec.write_ability.max_states > 0
-                state.settle_rungs(start, start + num_tokens, can_write)
-            if state.has_started and not state.cuts and not state.export_lease_id:
+            if state.has_started and not (state.cuts or state.rungs or state.export_lease_id):
                 continue
             chunk = range(start, start + num_tokens)
-            inside = states_inside(state.cuts, chunk, self.spec.write_ability)
-            if reason := inside.pop(start, None):
-                state.cuts.setdefault(start, reason)
+            inside = self._parker.settle_cuts(state, chunk)
             if not state.has_started:
                 self._note_start(state, start)
-            if start and start in state.cuts:
-                self._keep_state(request_id, state, start)
-            for position, reason in inside.items():
-                self._write_state(request_id, chunk, position, reason)
-            state.cuts = {cut: why for cut, why in state.cuts.items() if cut >= chunk.stop}
+            self._parker.park_chunk(request_id, state, chunk, inside)
             if state.export_lease_id:
                 for observer in self._observers:
                     observer.on_leased_chunk(request, state, start + num_tokens)
@@ -224,9 +215,7 @@ class SnapshotManager:
         if is_exact:
             num_tokens = request.num_computed_tokens
             is_answer = num_tokens > request.num_prompt_tokens
-            default = Reason.ANSWER_END if is_answer else Reason.PROMPT_END
-            blocks = self._tables.of_request(request_id, num_tokens)
-            self._park(state, num_tokens, blocks, state.cuts.get(num_tokens, default))
+            self._parker.park_end(request_id, state, num_tokens, is_answer)
         is_answer_unparked = is_answered and self.is_speculating and not is_exact
         for observer in self._observers:
             observer.on_request_finished(request, state, is_answer_unparked)
@@ -250,8 +239,8 @@ class SnapshotManager:
         pool_jobs = self.pool.take_jobs(time.monotonic(), self._can_pin)
         self._exports.tend(self.num_spare_blocks)
         jobs = RankJobs(self.offers.take_seals(), *self.pulls.take_jobs(), pool_jobs)
-        jobs.host, jobs.on_host = self.host.take_jobs(), self.offers.take_host_blocks()
-        jobs.state_writes, self._state_writes = self._state_writes, []
+        jobs.host, jobs.on_host = self.host.take_jobs(), self.offers.list_host_blocks(jobs.seals)
+        jobs.state_writes = self._parker.take_writes()
         return jobs
 
     def on_rank_results(self, of_ranks: Sequence[RankResults]) -> None:
@@ -268,6 +257,11 @@ class SnapshotManager:
         return is_copying or self.offers.is_sealing or self.pool.has_work(time.monotonic())
 
     # For the host and the roles.
+
+    def count_resumable(self, keys: PrefixKeys, max_tokens: int) -> int:
+        """From the cache or the host tier."""
+        matches = (cache.match(keys, max_tokens) for cache in (self.cache, self.host.cache))
+        return max(m.num_resumable_tokens if self._has_states else m.num_rows for m in matches)
 
     def offer_parked(self, lease_id: str, key: bytes, num_held_rows: int = 0) -> bool:
         """False if there is no snapshot of that key. One in the host tier may have to wait."""
@@ -407,7 +401,7 @@ class SnapshotManager:
         is_pulled = state.reuse.source in (Reuse.PEER, Reuse.POOL)
         state.is_extending = resumed.reason == Reason.ANSWER_END if resumed else is_pulled
         for cache in (self.cache, self.host.cache):
-            cache.supersede(state.keys, start - (start in state.cuts))
+            state.supersede_earlier(cache, start)
 
     def _ends_on_exact_state(self, request: EngineRequest, state: RequestSnapshotState) -> bool:
         """Whether the request's blocks hold the state after `num_computed_tokens` known tokens.
@@ -422,35 +416,3 @@ class SnapshotManager:
             # After a stop inside an accepted run, the count no longer describes the state.
             and not (self.is_speculating and request.max_tokens > 1)
         )
-
-    def _keep_state(self, request_id: str, state: RequestSnapshotState, start: int) -> None:
-        """Copy the recurrent state aside before this step moves it on."""
-        if known := self.cache.get(state.keys.at(start)):
-            if state.cuts[start] == Reason.INTERVAL and known.reason.is_of_one_turn:
-                known.reason = Reason.INTERVAL  # so that it outlasts its turn
-            return
-        blocks = self._tables.of_request(request_id, start)
-        if self._tables.copy_states(blocks, start):
-            self._park(state, start, blocks, state.cuts[start])
-
-    def _write_state(self, request_id: str, chunk: range, position: int, reason: Reason) -> None:
-        """Have the model write the state at `position` as this step passes it."""
-        state, tables = self.states[request_id], self._tables
-        if self.cache.get(state.keys.at(position)) or (targets := tables.new_states()) is None:
-            return
-        running = tables.of_request(request_id, chunk.stop)
-        sources = [ids[0] if target else 0 for ids, target in zip(running, targets, strict=True)]
-        self._state_writes.append(StateWrite(request_id, position - chunk.start, sources, targets))
-        rows = tables.of_request(request_id, position)
-        blocks = tuple(
-            [target] if target else ids for ids, target in zip(rows, targets, strict=True)
-        )
-        self._park(state, position, blocks, reason)
-
-    def _park(
-        self, state: RequestSnapshotState, num_tokens: int, blocks: BlockIds, reason: Reason
-    ) -> None:
-        snapshot = self.cache.park(state.keys, num_tokens, blocks, reason)
-        if not state.is_probe:
-            self.host.on_parked(snapshot)
-            self.pool.on_parked(snapshot, time.monotonic(), state)

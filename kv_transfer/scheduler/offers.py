@@ -29,6 +29,7 @@ class OfferTracker:
         self._sealing: dict[tuple[str, int], tuple[Offer, dict[int, Shard]]] = {}
         self._first_parts: dict[str, Offer] = {}
         self._on_host: dict[str, list[BlockCopy]] = {}
+        """By lease, for as long as it holds."""
         self._ready: list[Offer] = []
 
     @property
@@ -43,14 +44,15 @@ class OfferTracker:
         self._describe(lease_id, key, num_tokens, rows, blocks)
 
     def offer_from_host(
-        self, lease_id: str, key: bytes, num_tokens: int, lent: LentSlots, now: float
+        self, lease_id: str, key: bytes, rows: range, lent: LentSlots, now: float
     ) -> None:
+        """`rows` end where the snapshot does."""
         self.leases.hold_elsewhere(lease_id, lent.give_back, now)
         slots: BlockIds = tuple([] for _ in self._block_sizes)
         for copy in lent.copies:
             slots[copy.group].append(copy.slots[0])
         self._on_host[lease_id] = lent.copies
-        self._describe(lease_id, key, num_tokens, range(num_tokens), slots)
+        self._describe(lease_id, key, rows.stop, rows, slots)
 
     def _describe(
         self, lease_id: str, key: bytes, num_tokens: int, rows: range, blocks: BlockIds
@@ -88,6 +90,7 @@ class OfferTracker:
         """A part that is not sealed yet is dropped: its blocks may be reused before it is."""
         self.leases.release(lease_id)
         self._first_parts.pop(lease_id, None)
+        self._on_host.pop(lease_id, None)
         self._unsent = [part for part in self._unsent if part.lease_id != lease_id]
         self._sealing = {at: part for at, part in self._sealing.items() if at[0] != lease_id}
 
@@ -102,9 +105,10 @@ class OfferTracker:
         seals, self._unsent = self._unsent, []
         return seals
 
-    def take_host_blocks(self) -> dict[str, list[BlockCopy]]:
-        blocks, self._on_host = self._on_host, {}
-        return blocks
+    def list_host_blocks(self, seals: Sequence[Offer]) -> dict[str, list[BlockCopy]]:
+        """For those of `seals` that are offered from the host tier."""
+        lease_ids = self._on_host.keys() & {part.lease_id for part in seals}
+        return {lease_id: self._on_host[lease_id] for lease_id in lease_ids}
 
     def on_rank_results(self, of_ranks: Sequence[RankResults]) -> None:
         for results in of_ranks:

@@ -115,7 +115,7 @@ class PoolJobScheduler:
             turn, delay = self._note_turn(snapshot, state), self._config.idle_seconds
             if not self._serves_next_turn(snapshot, turn, state):
                 return
-        elif snapshot.reason == Reason.INTERVAL or self._is_within_a_session(snapshot, state):
+        elif snapshot.reason.is_rung or self._is_within_a_session(snapshot, state):
             return
         pooled = self.directory.longest_prefix(state.keys, snapshot.num_tokens - 1)
         extra = self.costs.extra_wait_seconds(
@@ -228,7 +228,8 @@ class PoolJobScheduler:
             return is_extending or not is_new_turn or snapshot.parent is None
         parent = snapshot.parent
         is_after_history = parent is not None and parent.reason == Reason.HISTORY_END
-        return not (is_extending or (snapshot.reason == Reason.PROMPT_END and is_after_history))
+        is_prompt_end = snapshot.reason in (Reason.PROMPT_END, Reason.HANDED_OFF)
+        return not (is_extending or (is_prompt_end and is_after_history))
 
     def _start_write(self, source: PinnedSource, num_tries: int) -> _Running:
         snapshot = source.snapshot
@@ -307,7 +308,7 @@ class PoolJobScheduler:
 
 def _outlasts_drain(snapshot: Snapshot) -> bool:
     """Nothing would ever supersede a session's rungs in the pool, and each is a whole state."""
-    is_rung = snapshot.reason == Reason.INTERVAL and bool(snapshot.children)
+    is_rung = snapshot.reason.is_rung and bool(snapshot.children)
     return not (snapshot.is_superseded or (is_rung and snapshot.num_uses < 2))
 
 

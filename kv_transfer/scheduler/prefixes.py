@@ -62,6 +62,13 @@ class ChainIndex(Generic[T]):
         position = bisect_left(self._order, b"".join([*chain, key]))
         del self._order[position], self._entries[position]
 
+    def starting_with(self, chain: list[bytes]) -> Iterator[T]:
+        start = b"".join(chain)
+        for position in range(bisect_left(self._order, start), len(self._order)):
+            if not self._order[position].startswith(start):
+                break
+            yield self._entries[position][1]
+
     def closest(self, chain: list[bytes]) -> tuple[T | None, int]:
         """With the tokens, in whole chunks, that it shares with `chain`."""
         position = bisect_left(self._order, b"".join(chain))

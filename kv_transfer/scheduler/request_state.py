@@ -6,7 +6,7 @@ from enum import StrEnum
 from cluster_api.keys import PrefixKeys
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.worker_pb2 import Pull
-from kv_transfer.scheduler.cache import Match
+from kv_transfer.scheduler.cache import Match, SnapshotCache
 from kv_transfer.scheduler.retention import Reason
 
 
@@ -31,7 +31,7 @@ class RequestSnapshotState:
     keys: PrefixKeys
     cuts: dict[int, Reason] = field(default_factory=dict)
     """Positions still ahead at which to keep the state."""
-    rungs: list[int] = field(default_factory=list)
+    rungs: dict[int, Reason] = field(default_factory=dict)
     """Positions still ahead near which to keep the state, in order. They end no chunk."""
     pull: Pull | None = None
     """Cleared when the pull has ended, one way or another."""
@@ -51,6 +51,7 @@ class RequestSnapshotState:
     """The worker's own pass over a finished answer: it is no use of a snapshot, and yields."""
 
     def __post_init__(self) -> None:
+        self.is_prefill = bool(self.export_lease_id)
         ends = (cut for cut, reason in self.cuts.items() if reason.is_of_one_turn)
         self.num_history_tokens = min(ends, default=0)
         """What the session's next turn starts with, whatever becomes of this one's answer."""
@@ -58,14 +59,33 @@ class RequestSnapshotState:
     def settle_rungs(self, start: int, end: int, can_write: bool) -> None:
         """A rung inside the chunk from `start` to `end` moves back to the chunk's start.
 
-        The first chunk has no state there, so its last rung is written if nothing else is.
+        If the pass has no other state to write, it writes the preamble's in its place. The first
+        chunk has no state at its start, so without a preamble it writes its last rung.
         """
-        inside = [rung for rung in self.rungs if start <= rung < end]
+        inside = {rung: why for rung, why in self.rungs.items() if start <= rung < end}
+        self.rungs = {rung: why for rung, why in self.rungs.items() if rung >= end}
+        if inside and can_write and not any(start < cut < end for cut in self.cuts):
+            best = max(inside, key=lambda rung: (inside[rung].chance, rung))
+            if inside[best] == Reason.PREAMBLE or not start:
+                self.cuts.setdefault(best, inside.pop(best))
         if inside and start:
-            self.cuts.setdefault(start, Reason.INTERVAL)
-        elif inside and can_write and not any(cut < end for cut in self.cuts):
-            self.cuts[inside[-1]] = Reason.INTERVAL
-        self.rungs = [rung for rung in self.rungs if rung >= end]
+            self.cuts.setdefault(start, max(inside.values(), key=lambda why: why.chance))
+
+    def supersede_earlier(self, cache: SnapshotCache, start: int) -> None:
+        """It starts there, so its session's earlier states are spent.
+
+        One that starts past the end of its history keeps no state there. The latest before its
+        prompt's end then stays, for a next turn that parts just short of that.
+        """
+        limit, reason = start - (start in self.cuts), self.cuts.get(start, Reason.PROMPT_END)
+        if self.num_history_tokens <= start and reason == Reason.PROMPT_END:
+            limit = cache.match(self.keys, limit).num_resumable_tokens - 1
+        cache.supersede(self.keys, max(limit, 0))
+
+    def explain_ending(self, num_tokens: int, is_answer: bool) -> Reason:
+        """Why the state at which the request has ended is kept."""
+        reason = self.cuts.get(num_tokens, Reason.ANSWER_END if is_answer else Reason.PROMPT_END)
+        return Reason.HANDED_OFF if reason == Reason.PROMPT_END and self.is_prefill else reason
 
     def note_lookup(self, match: Match, num_resumed: int, is_cacheable: bool) -> None:
         """The engine may look several times before there is memory; the last look counts."""

@@ -13,26 +13,38 @@ _MAX_TAIL_TOKENS = 256
 class Reason(Enum):
     ANSWER_END = "answer_end"
     PROMPT_END = "prompt_end"
+    HANDED_OFF = "handed_off"
     HISTORY_END = "history_end"
     NEAR_END = "near_end"
     CHECKPOINT = "checkpoint"
     SHARED_PREFIX = "shared_prefix"
     INTERVAL = "interval"
+    PREAMBLE = "preamble"
+
+    @property
+    def is_rung(self) -> bool:
+        return self in (Reason.INTERVAL, Reason.PREAMBLE)
 
     @property
     def is_of_one_turn(self) -> bool:
-        return self in (Reason.ANSWER_END, Reason.PROMPT_END, Reason.HISTORY_END, Reason.NEAR_END)
+        return not (self.is_rung or self in (Reason.CHECKPOINT, Reason.SHARED_PREFIX))
+
+    @property
+    def chance(self) -> float:
+        return _CHANCES[self]
 
 
 # Roughly how likely a request is to resume just there. Only the ratios matter.
 _CHANCES = {
     Reason.ANSWER_END: 1.0,
     Reason.PROMPT_END: 0.25,
+    Reason.HANDED_OFF: 0.02,  # the decode worker has it too
     Reason.HISTORY_END: 0.25,
-    Reason.NEAR_END: 0.25,
+    Reason.NEAR_END: 0.125,
     Reason.CHECKPOINT: 0.5,
     Reason.SHARED_PREFIX: 0.25,
-    Reason.INTERVAL: 0.05,
+    Reason.INTERVAL: 0.02,
+    Reason.PREAMBLE: 0.25,
 }
 
 
@@ -46,10 +58,15 @@ def plan_rungs(num_prompt_tokens: int, min_tokens: int) -> list[int]:
     return list(range(step, last, step)) if min_tokens else []
 
 
-def plan_loose_rungs(num_prompt_tokens: int, min_tokens: int) -> list[int]:
-    """With the lowest step kept too: a rewritten history often leaves only an agent's preamble."""
-    rungs = plan_rungs(num_prompt_tokens, min_tokens)
-    return sorted({min_tokens, *rungs}) if rungs else []
+def plan_loose_rungs(num_prompt_tokens: int, min_tokens: int) -> dict[int, Reason]:
+    """In order, with one more low down: a rewritten history mostly leaves only an agent's preamble.
+
+    Claude Code's has 11,000 to 16,000 tokens, and a prompt of token ids does not mark its end.
+    """
+    rungs = dict.fromkeys(plan_rungs(num_prompt_tokens, min_tokens), Reason.INTERVAL)
+    if 0 < (preamble := min_tokens * 3 // 2) < num_prompt_tokens - 1:
+        rungs[preamble] = Reason.PREAMBLE
+    return dict(sorted(rungs.items()))
 
 
 def plan_cuts(
@@ -75,10 +92,10 @@ def plan_cuts(
     return {position: reason for position, reason in cuts.items() if position > 0}
 
 
-def log_worth(reason: Reason, num_uses: int, num_saved_tokens: int, num_blocks: int) -> float:
+def log_worth(chance: float, num_saved_tokens: int, num_blocks: int) -> float:
     """log2 of the expected seconds saved per byte, up to a constant.
 
     Seconds are in proportion to the tokens since the state before it, and bytes to the blocks that
     no other snapshot holds.
     """
-    return log2(_CHANCES[reason] * (1 + num_uses) * num_saved_tokens / max(num_blocks, 1))
+    return log2(chance * num_saved_tokens / max(num_blocks, 1))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cluster_api.proto.snapshot_pb2 import Shard
+from cluster_api.proto.snapshot_pb2 import Offer, Shard
 from kv_transfer.layout import Table
 from kv_transfer.messages import BlockCopy
 from kv_transfer.slices import Spread, Strand
@@ -78,26 +78,28 @@ class SlotChecksums:
             sums[:, rows.columns] += found.reshape(-1, width)
         return sums
 
-    def fill(
-        self, shard: Shard, kept: Sums, copies: Sequence[BlockCopy], num_tokens: int, key: bytes
-    ) -> None:
+    def fill(self, shard: Shard, kept: Sums, copies: Sequence[BlockCopy], offer: Offer) -> None:
         """As `CacheMemory.seal` would, from the rows that were kept for all of a snapshot."""
         own, (groups, pages, names) = self._cache.slice, _columns_of(copies)
-        sums, counts = kept - names, own.num_heads[own.states]
+        sums, counts, num_tokens = kept - names, own.num_heads[own.states], offer.num_tokens
         copy_of_group = np.zeros(int(self._cache.groups.max()) + 1, np.int64)
         copy_of_group[groups] = np.arange(len(copies))
         at = np.repeat(copy_of_group[self._cache.groups[own.states]], counts)
         shifts = np.repeat(self._state_columns[own.states] - starts_of(counts), counts)
-        shard.state_checksums = with_key(sums[at, shifts + np.arange(len(at))], key).tobytes()
+        if offer.end_row == num_tokens:
+            of_heads = sums[at, shifts + np.arange(len(at))]
+            shard.state_checksums = with_key(of_heads, offer.key).tobytes()
         for strand in own.strands:
             units = strand.kind.units(range(num_tokens), num_tokens)
-            num_chunks = -(-len(units) // chunk_units(strand.kind))
-            totals = np.zeros(num_chunks + self.width, np.uint64)
+            offered = strand.kind.units(range(offer.first_row, offer.end_row), num_tokens)
+            chunk = chunk_units(strand.kind)
+            totals = np.zeros(-(-len(units) // chunk) + self.width, np.uint64)
             for rows in (each for each in self._rows if each.strand == strand):
                 (at,) = np.nonzero(groups == rows.group)
                 firsts = self._first_chunks(rows, pages[at], num_tokens)[:, None]
                 np.add.at(totals, firsts + np.arange(len(rows.columns)), sums[at][:, rows.columns])
-            shard.row_checksums += totals[:num_chunks].tobytes()
+            first = (offered.start - units.start) // chunk
+            shard.row_checksums += totals[first:][: -(-len(offered) // chunk)].tobytes()
 
     def _first_chunks(self, rows: _RowColumns, pages: Table, num_tokens: int) -> Table:
         """A window's chunks count from its first row, wherever in a page that is."""

@@ -117,14 +117,14 @@ class HostMemory:
         return np.array([c.slots[self._cache.rank % len(c.slots)] for c in copies], np.int64)
 
     def seal(self, endpoint: str, offer: Offer, copies: Sequence[BlockCopy]) -> Shard:
-        """Describe a whole snapshot in these slots. It reads none of their bytes."""
+        """Describe a part of the snapshot in these slots. It reads none of their bytes."""
         addresses, slots = self.as_cache().addresses, self.slots_of(copies)
         # The offer names the first rank's slots. A group in which this rank's differ has one block.
         shifts = np.zeros(len(offer.groups), np.int64)
         shifts[[c.group for c in copies]] = slots - [c.slots[0] for c in copies]
         starts = addresses.starts + shifts[addresses.groups] * addresses.strides
         shard = replace(addresses, starts=starts).to_shard(endpoint)
-        self.summer.fill(shard, self.checksums[slots], copies, offer.num_tokens, offer.key)
+        self.summer.fill(shard, self.checksums[slots], copies, offer)
         return shard
 
     def wait_for(self, slot: int) -> None:

@@ -39,7 +39,7 @@ FAILOVERS = _counter(
     "baton_failovers",
     "Requests placed again",
     "reason",
-    ("worker_lost", "unhealthy", "drain", "pull_failed"),
+    ("worker_lost", "unhealthy", "drain", "pull_failed", "evicted"),
 )
 CACHED_TOKENS = _counter(
     "baton_cached_tokens", "Prompt tokens that nobody computed", "source", ("local", "peer", "pool")

@@ -34,10 +34,14 @@ class RequestAttempts:
         return next(iter(self.workers.values()), None)
 
     def submit_plan(self, plan: Plan, request: pb.GenerateRequest, may_give_up: bool) -> None:
-        """With `may_give_up`, the decode worker computes at most one step for a failed pull."""
+        """With `may_give_up`, the decode worker computes at most one step for a failed pull.
+
+        And the first worker declines if it has lost a snapshot that another holder has.
+        """
         workers, self.decode_id = self._fleet.workers, _new_id()
         max_fallback_tokens = workers[plan.decode].hello.max_step_tokens if may_give_up else 0
         first = Submit(attempt_id=_new_id() if plan.prefill else self.decode_id, request=request)
+        first.min_resumed_tokens = plan.min_resumed_tokens if may_give_up else 0
         if plan.source:
             first.pull.num_tokens = plan.source.snapshot.num_tokens
             first.pull.source = pb.Reuse.POOL if plan.source.is_pool else pb.Reuse.PEER

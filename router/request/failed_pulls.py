@@ -1,4 +1,4 @@
-"""What a request does about pulls that its decode workers gave up."""
+"""What a request does about pulls that its decode workers gave up, and attempts declined."""
 
 from router.scheduling.types import Plan
 
@@ -14,16 +14,20 @@ class FailedPulls:
     """
 
     def __init__(self) -> None:
-        self._count, self._ends = 0, frozenset[str]()
+        self._count, self._num_declined, self._ends = 0, 0, frozenset[str]()
         self.avoided = frozenset[str]()
 
     @property
     def may_give_up(self) -> bool:
-        return self._count < MAX_FAILED_PULLS
+        return self._count + self._num_declined < MAX_FAILED_PULLS
 
     def on_plan(self, plan: Plan) -> None:
         source = plan.prefill or (plan.source.holder if plan.source else "")
         self._ends = frozenset({source, plan.decode})
+
+    def on_declined(self) -> None:
+        """No worker is at fault, but the request must not go round forever."""
+        self._num_declined += 1
 
     def on_given_up(self) -> None:
         self._count += 1

@@ -13,7 +13,8 @@ error, a cancel, the deadline or a spent retry budget.
 Source and prefill are both optional, and both only save time: if either fails, the next in line
 gets an offer with an error. A prefill worker then computes the tokens itself. A decode worker does
 so only if they are few, and otherwise gives the request up. Then, or if the decode worker fails,
-the request is placed again with the tokens that it has produced.
+the request is placed again with the tokens that it has produced. So it is if the first worker
+declines it, having just evicted the snapshot that the plan starts from.
 """
 
 import asyncio
@@ -202,6 +203,11 @@ class RequestLifecycle:
             if self.state is RequestState.PREFILLING:
                 self._on_prefill_over()
 
+    def on_declined(self, attempt_id: str) -> None:
+        self._attempts.forget(attempt_id)
+        self._failed_pulls.on_declined()
+        self._move("evicted")
+
     def on_token(self, attempt_id: str, token_id: int) -> None:
         if attempt_id == self._steady_id:
             self._append_token(token_id)
@@ -291,8 +297,9 @@ class RequestLifecycle:
         self._attempts.abort_all()
         self._trial.release()
         self._observer.on_move(reason)
-        # A decode worker that gives a request up has survived it, so another pair is safe to try.
-        self._ticket.is_suspect = not self._budget.is_whole and reason != "pull_failed"
+        # A worker that gives a request up has survived it, so another pair is safe to try.
+        is_given_up = reason in ("pull_failed", "evicted")
+        self._ticket.is_suspect = not (self._budget.is_whole or is_given_up)
         self._ticket.avoided = self._failed_pulls.avoided
         self._retry_until = self._clock.time() + self._config.failover_seconds
         if self._budget.is_spent:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from cluster_api.proto.worker_pb2 import PullResult
 
-MoveReason = Literal["worker_lost", "unhealthy", "drain", "pull_failed"]
+MoveReason = Literal["worker_lost", "unhealthy", "drain", "pull_failed", "evicted"]
 
 
 class LifecycleObserver:

@@ -145,3 +145,5 @@ class Plan:
     num_first_rows: int = 0
     num_decode_rows: int = 0
     """The prompt's rows that the first worker to compute, and the decode worker, seem to hold."""
+    min_resumed_tokens: int = 0
+    """If the first worker has lost so much that it resumes fewer, another holder serves better."""

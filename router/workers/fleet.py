@@ -27,10 +27,11 @@ class AttemptListener(Protocol):
 
 
 @runtime_checkable
-class RowsListener(Protocol):
-    """An attempt's listener that has asked for an offer of only some rows."""
+class ReuseListener(Protocol):
+    """An attempt's listener that has counted on what the worker holds: rows, or a snapshot."""
 
     def on_wanted_rows(self, wanted: Export) -> None: ...
+    def on_declined(self, attempt_id: str) -> None: ...
 
 
 @dataclass(eq=False)
@@ -190,8 +191,11 @@ class Fleet:
         if not worker.attempts:
             return
         for wanted in report.wanted_rows:
-            if isinstance(asker := worker.attempts.get(wanted.lease_id), RowsListener):
+            if isinstance(asker := worker.attempts.get(wanted.lease_id), ReuseListener):
                 asker.on_wanted_rows(wanted)
+        for attempt_id in report.declined:
+            if isinstance(asker := worker.attempts.get(attempt_id), ReuseListener):
+                asker.on_declined(attempt_id)
         for result in report.pulls:
             if listener := worker.attempts.get(result.attempt_id):
                 listener.on_pull(result)

@@ -177,3 +177,17 @@ def test_a_plan_says_which_rows_need_no_offer():
     held = {"d": 99_400, "p": 20_000}
     plan = plan_for({"p": {}, "d": {}}, 130_000, held, ROUTE_DISAGGREGATED)
     assert (plan.source.holder, plan.num_first_rows, plan.num_decode_rows) == ("d", 20_000, 99_400)
+
+
+@pytest.mark.parametrize(
+    ("held", "least"),
+    [
+        ({"p": 60_000, "d": 60_000}, 60_000 - 2048),
+        ({"p": 60_000, POOL: 30_000}, 30_000 - 2048),
+        ({"p": 60_000}, 0),
+        ({"d": 60_000}, 0),
+    ],
+)
+def test_a_worker_may_decline_only_if_another_holder_has_what_it_lost(held, least):
+    plan = plan_for({"p": {}, "d": BUSY}, 90_000, held)
+    assert (plan.prefill, plan.min_resumed_tokens) == ("p", least)

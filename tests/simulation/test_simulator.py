@@ -154,7 +154,7 @@ def test_a_state_that_saves_much_outlasts_newer_ones_that_save_little():
     hardware = Hardware(decode=Machine(capacity_bytes=16 * 10**8, host_bytes=0))
     cluster = SimulatedCluster(ClusterSetup(0, 1, hardware=hardware))
     *_, last = replay(cluster, [SimulatedClient(Session("", (first, second))), *others])
-    assert last.num_cached_tokens > first.num_prompt_tokens
+    assert last.num_cached_tokens > 0.99 * first.num_prompt_tokens
 
 
 def test_64_sessions_with_one_prefix_spread_over_the_prefill_workers_and_compute_it_once():

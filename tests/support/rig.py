@@ -215,15 +215,19 @@ class EngineRig:
             for view in self.memory.views:
                 view[free] = 255
         self.start(decode)
+        self.hand_over(offer)
+        result = self.finish(decode)
+        self.snapshots.end_lease(decode.attempt_id)
+        self.settle()
+        return result
+
+    def hand_over(self, offer):
+        """To a pull that holds no rows, and so asks for those that the offer leaves out."""
         self.snapshots.add_peer_offer(offer)
         if offer.first_row:
             (wanted,) = self.step_until(self.snapshots.pulls.take_wanted_rows)
             self.snapshots.offers.offer_earlier(wanted.lease_id, wanted.num_held_rows)
             self.snapshots.add_peer_offer(*self.step_until(self.snapshots.take_offers))
-        result = self.finish(decode)
-        self.snapshots.end_lease(decode.attempt_id)
-        self.settle()
-        return result
 
     def handoff_with_late_answers(self, prompt):
         """With a drafter, vLLM collects a rank's answers before the step's seal, not after."""

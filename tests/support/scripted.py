@@ -77,6 +77,8 @@ class ScriptedWorker:
         command, report = self.commands.popleft(), Report()
         self.history.append(command)
         match command.WhichOneof("kind"):
+            case "submit" if command.submit.min_resumed_tokens:  # it holds no snapshot
+                report.declined.append(command.submit.attempt_id)
             case "submit":
                 submit = command.submit
                 is_pulling, outputs = submit.HasField("pull"), submit.request.output_token_ids
@@ -166,12 +168,13 @@ class ScriptedDispatcher:
         assert ticket not in self.waiting and ticket not in self.finished
         self.waiting.append(ticket)
 
-    def place(self, decode, prefill=None, source=None, rows=(0, 0)):
+    def place(self, decode, prefill=None, source=None, rows=(0, 0), min_resumed_tokens=0):
         """Workers' ids. The source may be "pool"."""
         snapshot = SimpleNamespace(num_tokens=1, key=b"key")
         held = SimpleNamespace(holder=source, is_pool=source == "pool", snapshot=snapshot)
         plan = SimpleNamespace(decode=decode, prefill=prefill, source=held if source else None)
         plan.reason, plan.num_cached_tokens = "scripted", 0
+        plan.min_resumed_tokens = min_resumed_tokens
         plan.num_first_rows, plan.num_decode_rows = rows
         self.waiting.pop(0).on_plan(plan)
 

@@ -56,8 +56,8 @@ def test_a_damaged_host_copy_is_a_miss(rig, is_state):
     assert_same(again, rig.run(ask(turn)))
 
 
-def offer_from_tier(rig, turn, salt, num_tokens):
-    assert rig.snapshots.offer_parked(fresh_salt(), key_of(turn[:num_tokens], salt))
+def offer_from_tier(rig, turn, salt, num_tokens, num_held_rows=0):
+    assert rig.snapshots.offer_parked(fresh_salt(), key_of(turn[:num_tokens], salt), num_held_rows)
     (offer,) = rig.step_until(rig.snapshots.take_offers)
     return offer
 
@@ -70,7 +70,7 @@ def pull_offer(rig, turn, salt, offer):
     rig.evict_parked()
     snapshots.host.is_used = False
     rig.start(submit)
-    snapshots.add_peer_offer(offer)
+    rig.hand_over(offer)
     result = rig.finish(submit)
     snapshots.end_lease(offer.lease_id)
     rig.settle()
@@ -150,3 +150,30 @@ def test_a_handoff_that_is_far_off_has_its_rows_reloaded_only_once(rig):
     submit.pull.num_tokens, submit.pull.source = 1400, Reuse.PEER
     rig.evict_parked()
     assert rig.call(reloads_of_a_far_off_handoff, submit) == 1
+
+
+def evict_after_each_reload(rig, submit, num_times):
+    rig.start(submit)
+    for _ in range(num_times):
+        rig.step_until(lambda: rig.snapshots.host.is_busy)
+        rig.step_until(lambda: not rig.snapshots.host.is_busy)
+        rig.evict_parked()
+    return rig.finish(submit)
+
+
+def test_a_turn_resumes_however_often_others_evict_what_it_has_reloaded(rig):
+    salt = fresh_salt()
+    turn = next_turn(rig, salt, 300)
+    rig.evict_parked()
+    assert rig.call(evict_after_each_reload, ask(turn, salt), 5).cached == 305
+
+
+def test_a_peer_that_turns_out_to_hold_fewer_rows_gets_the_earlier_ones_from_the_tier(rig):
+    salt = fresh_salt()
+    turn = next_turn(rig, salt, 900)
+    rig.evict_parked()
+    offer = rig.call(offer_from_tier, turn, salt, 905, 640)
+    assert (offer.first_row, offer.end_row) == (640, 905) and not rig.parked()
+    pulled = rig.call(pull_offer, turn, salt, offer)
+    assert (pulled.cached, pulled.source) == (905, "PEER")
+    assert_same(pulled, rig.run(ask(turn)))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kv_transfer.scheduler.retention import Reason
 from tests.support.answers import assert_same, fresh_salt, prompt_of
 from tests.support.rig import ask
 
@@ -21,7 +22,7 @@ def run_watched(rig, submits, rungs=()):
     try:
         for submit in submits:
             rig.start(submit)
-            rig.states[submit.attempt_id].rungs = list(rungs)
+            rig.states[submit.attempt_id].rungs = dict.fromkeys(rungs, Reason.INTERVAL)
         requests = list(rig.scheduler.requests.values())
         results = [rig.finish(submit) for submit in submits]
     finally:

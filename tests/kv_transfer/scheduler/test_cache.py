@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from cluster_api.keys import PrefixKeys, count_shared_tokens, pack_tokens
 from kv_transfer.scheduler.cache import SnapshotCache
+from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import Reason, plan_cuts
 
 
@@ -199,3 +200,40 @@ def test_what_a_request_waits_for_goes_last_even_if_its_session_has_moved_on():
     assert parking.evict_one() in others
     parking.cache.set_awaited(())
     assert parking.evict_one() is awaited
+
+
+def test_a_rung_takes_over_the_chance_of_the_evicted_end_until_its_session_goes_on():
+    parking, tokens = Parking(), [1] * 650
+    rung = parking.park(tokens[:640], Reason.INTERVAL)
+    end = parking.park(tokens)
+    other = parking.park([2] * 640, Reason.PROMPT_END)
+    assert parking.evict_one(idle=set(end.blocks[1])) is end
+    assert parking.evict_one() is other
+    parking.cache.supersede(keys_of(tokens), 650)
+    assert rung.chance == Reason.INTERVAL.chance
+
+
+@pytest.mark.parametrize(
+    ("length", "start", "spared"),
+    [(1500, 1000, []), (1050, 1000, [1000]), (1500, 1499, [1000])],
+    ids=["keeps a state near its end", "too short to keep one", "handed off"],
+)
+def test_a_turn_that_keeps_no_state_before_its_end_spares_the_last_one(length, start, spared):
+    parking = Parking()
+    earlier = [parking.park([1] * num_tokens) for num_tokens in (500, 1000)]
+    cuts = plan_cuts(length, [], 0, near_end_min_tokens=256)
+    RequestSnapshotState(keys_of([1] * length), cuts).supersede_earlier(parking.cache, start)
+    assert [each.num_tokens for each in earlier if not each.is_superseded] == spared
+
+
+@settings(max_examples=60, deadline=None)
+@given(st.lists(prompts, max_size=10), st.integers(0, 3))
+def test_a_parent_is_the_longest_parked_prefix_in_whatever_order_they_came(parked, num_evictions):
+    parking = Parking()
+    tokens_of = {parking.park(tokens): tokens for tokens in parked}
+    for _ in range(min(num_evictions, len(tokens_of))):
+        del tokens_of[parking.evict_one()]
+    for snapshot, tokens in tokens_of.items():
+        prefixes = [s for s, t in tokens_of.items() if t != tokens and t == tokens[: len(t)]]
+        assert snapshot.parent is max(prefixes, key=lambda s: s.num_tokens, default=None)
+        assert snapshot.children == {each for each in tokens_of if each.parent is snapshot}

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,9 +31,11 @@ def test_the_one_state_of_a_chat_turn_lies_just_before_the_end_of_its_history():
     }
 
 
-def test_a_token_id_prompt_keeps_a_state_before_its_last_64_tokens():
+@pytest.mark.parametrize(("start", "kept"), [(20_000, 20_144), (15_168, 19_840), (3968, 19_136)])
+def test_a_token_id_prompt_keeps_a_state_further_from_its_end_the_more_it_computes(start, kept):
     cuts = plan_cuts(20_225, [], 0, near_end_min_tokens=8192)
-    assert states_inside(cuts, range(15_168, 20_225), FLASH_KDA_STATES) == {20_160: Reason.NEAR_END}
+    assert states_inside(cuts, range(start, 20_225), FLASH_KDA_STATES) == {kept: Reason.NEAR_END}
+    assert states_inside(cuts, range(start, 20_225), ANY_STATES)[20_160] == Reason.NEAR_END
 
 
 def test_a_long_prompt_stops_at_a_shared_prefix_only_if_the_kernel_cannot_write_it():

@@ -26,7 +26,8 @@ class Worker:
         self.cache = SnapshotCache(lambda _: None, num_blocks / 16)
         host = HostSpec(num_slots, 1, num_ranks, (1, num_ranks))
         spec = CacheSpec(Layout(()), {}, num_ranks, 64, 1, False, host=host)
-        self.tier = HostTier(config or Config(), spec, self.cache, self)
+        self.now = 0.0
+        self.tier = HostTier(config or Config(), spec, self.cache, self, lambda: self.now)
 
     @property
     def idle_blocks(self):
@@ -63,14 +64,21 @@ class Worker:
                 self.tier.on_rank_results([RankResults(host=[report])] * self.num_ranks)
         assert not +self.pins
 
-    def add_session(self, number):
-        keys = PrefixKeys(pack_tokens([number] * SESSION_TOKENS), "")
-        blocks = self.allocate(9), self.allocate(1)
-        snapshot = self.cache.park(keys, SESSION_TOKENS, blocks, Reason.ANSWER_END)
-        self.tier.on_parked(snapshot)
-        self.unpin(snapshot.block_ids())
+    def add_session(self, number, reason=Reason.ANSWER_END, rungs=()):
+        """A second after the last. `rungs` are in pages."""
+        self.now += 1
+        keys, rows = PrefixKeys(pack_tokens([number] * SESSION_TOKENS), ""), self.allocate(9)
+        for num_pages, why in [*((rung, Reason.INTERVAL) for rung in rungs), (9, reason)]:
+            blocks = rows[:num_pages], self.allocate(1)
+            snapshot = self.cache.park(keys, 64 * num_pages, blocks, why)
+            self.tier.on_parked(snapshot)
+            self.unpin(blocks[1])
+        self.unpin(rows)
         self.finish_copies()
         return snapshot.key
+
+    def holds(self, key):
+        return bool(self.cache.get(key) or self.tier.cache.get(key))
 
 
 def test_the_cache_and_a_tier_of_its_size_hold_more_than_either():
@@ -166,3 +174,36 @@ def test_what_a_request_waits_for_outlasts_any_number_of_new_sessions(num_before
         worker.add_session(number)
     assert not (worker.cache.get(key) or worker.tier.cache.get(key))
     assert worker.tier.slots.num_unpinned == worker.tier.slots.num_slots
+
+
+def test_a_full_tier_gives_up_the_rungs_of_newer_sessions_before_the_end_of_an_older_one():
+    worker = Worker(4 * SESSION_BLOCKS, 12 * SESSION_BLOCKS)
+    keys = [worker.add_session(number, rungs=range(1, 9)) for number in range(12)]
+    assert all(map(worker.holds, keys))
+
+
+def test_what_was_handed_off_displaces_no_session_until_that_has_long_been_idle():
+    worker = Worker(2 * SESSION_BLOCKS, 3 * SESSION_BLOCKS)
+    keys = [worker.add_session(number) for number in range(3)]
+    for number in range(10, 20):
+        worker.add_session(number, Reason.HANDED_OFF)
+    assert all(map(worker.holds, keys))
+    worker.now += 600
+    for number in range(20, 30):
+        worker.add_session(number, Reason.HANDED_OFF)
+    assert not any(map(worker.holds, keys))
+
+
+@pytest.mark.parametrize("num_uses", [0, 2])
+def test_a_snapshot_keeps_its_uses_through_the_tier_and_reloads_add_none(num_uses):
+    worker = Worker(2 * SESSION_BLOCKS, 20 * SESSION_BLOCKS)
+    key = worker.add_session(0)
+    for _ in range(num_uses):
+        worker.cache.use(worker.cache.get(key))
+    for round_number in range(1, 4):
+        for number in range(3):
+            worker.add_session(10 * round_number + number)
+        assert not worker.cache.get(key)
+        assert worker.tier.reload(worker.tier.cache.get(key), 0)
+        worker.finish_copies()
+        assert worker.cache.get(key).num_uses == worker.tier.cache.get(key).num_uses == num_uses

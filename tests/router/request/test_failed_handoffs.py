@@ -55,6 +55,20 @@ def test_request_is_answered_even_if_no_pull_ever_works(stage):
     assert client.tokens == right_answer(5)
 
 
+@pytest.mark.parametrize("prefill", [None, "p"])
+def test_request_whose_snapshot_was_just_evicted_is_placed_again_but_not_forever(stage, prefill):
+    client = stage.ask(prompt=LONG)
+    for _ in range(MAX_FAILED_PULLS):
+        stage.dispatcher.place("a", prefill, min_resumed_tokens=1)
+        stage.run(2)
+        (ticket,) = stage.dispatcher.waiting
+        assert not (ticket.avoided or ticket.is_suspect or client.tokens)
+        assert not any(worker.attempts or worker.leases for worker in stage.workers.values())
+    stage.dispatcher.place("a", prefill, min_resumed_tokens=1)
+    stage.run(4)
+    assert client.tokens == right_answer(5)
+
+
 def test_long_prompt_gets_a_second_prefill_worker_but_cannot_kill_a_third(stage):
     client = stage.ask(prompt=LONG)
     stage.dispatcher.place("a", "p")
