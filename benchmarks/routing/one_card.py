@@ -24,7 +24,8 @@ from engine_host.step_policy import Grants, StepInputs
 
 CARD = read_hardware(Path(__file__).with_name("k3-rank-h200.yaml"))
 TARGETS = SimulationTargets(first_token_seconds=2.0, inter_token_seconds=0.04)
-CACHE_BYTES = POOL_BYTES = 24 << 30
+CACHE_BYTES = HOST_BYTES = 24 << 30
+EAGER_LAUNCH_SECONDS = 0.17
 NUM_TURNS, NUM_DRAWS, SECONDS, STAGGER_SECONDS = 12, 5, 30.0, 6.0
 LOADS, NUM_BURST_SESSIONS = (6, 10, 14), 8
 
@@ -53,11 +54,13 @@ def vary(prefill: dict[str, float], decode: dict[str, float]) -> Hardware:
 
 
 def setups() -> Iterator[tuple[str, ClusterSetup]]:
-    default = ClusterSetup(1, 1, POOL_BYTES, hardware=CARD)
-    whole = vary({}, {"capacity_bytes": CACHE_BYTES})
-    alone = replace(default, num_prefill=0, hardware=whole)
+    default = ClusterSetup(1, 1, hardware=CARD)
+    whole: dict[str, float] = {"capacity_bytes": CACHE_BYTES, "host_bytes": HOST_BYTES}
+    whole["step_tokens"] = CARD.prefill.step_tokens
+    alone = replace(default, num_prefill=0, hardware=vary({}, whole))
     # It offloads to pinned host memory, which moves 52 GB/s, and keeps no ladder of states.
-    plain = {"capacity_bytes": CACHE_BYTES + POOL_BYTES, "ladder_min_tokens": 0}
+    plain = whole | {"capacity_bytes": CACHE_BYTES + HOST_BYTES, "host_bytes": 0}
+    plain |= {"ladder_min_tokens": 0, "launch_seconds": EAGER_LAUNCH_SECONDS}
     rival = ClusterSetup(0, 1, 0, Policy.STICKY, vary({}, plain))
     yield "one plain engine", replace(rival, make_step_policy=lambda _: FirstComeFirstServed())
     yield "--prefill 0", alone
