@@ -11,8 +11,9 @@ from cluster_api.logprobs import NUM_ALTERNATIVES, Difference, TokenLogprobs, co
 NUM_ANSWER_TOKENS = 12
 STATE_PROMPT_TOKENS = 65
 _TOKEN_IDS = range(32, 127)
-# Without a handoff, a GPU keeps one state of a prompt, up to this far before its end.
-_NEAR_END_TOKENS = 144
+# Without a handoff, a GPU keeps one state of a prompt, before its end by up to this many tokens and
+# this share of it.
+_NEAR_END_TOKENS, _NEAR_END_SHARE = 144, 1 / 16
 # A cut this early moves every later chunk edge, and leaves next to nothing to resume.
 _CONTROL_CUT = 3
 
@@ -99,7 +100,8 @@ class CaseRunner:
         if self.measures_noise and case.length > _CONTROL_CUT + 1:
             control = run_locally(_CONTROL_CUT, last_cut)
         is_exact = self.can_split or not self.measures_noise
-        num_resumable = case.length - (1 if is_exact else _NEAR_END_TOKENS)
+        margin = _NEAR_END_TOKENS + int(case.length * _NEAR_END_SHARE)
+        num_resumable = case.length - (1 if is_exact else margin)
 
         def unless_resumed(answer: CaseAnswer) -> str:
             # Not the answer too: a router may compute that again rather than wait for a worker.
