@@ -44,7 +44,7 @@ _CHANCES = {
     Reason.CHECKPOINT: 0.5,
     Reason.SHARED_PREFIX: 0.25,
     Reason.INTERVAL: 0.02,
-    Reason.PREAMBLE: 0.25,
+    Reason.PREAMBLE: 0.5,  # it stands in for a checkpoint, and serves any later turn
 }
 
 
