@@ -13,9 +13,15 @@ from typing import Any
 from benchmarks.compare.parts import Row
 
 TIMER_FLAG = "--worker-extension-cls=benchmarks.compare.kernel_timer.Extension"
-TIMER_FOLDER = "KERNEL_TIMER_FOLDER"
+_TIMER_FOLDER = "KERNEL_TIMER_FOLDER"
 _REPEATS = 2
 _POLL_SECONDS = 0.02
+
+
+def timer_environment(folder: Path) -> dict[str, str]:
+    """The benchmarks are not installed, and Baton's workers ignore the working directory."""
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    return {_TIMER_FOLDER: str(folder), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 async def kernels(row: Row) -> None:
@@ -33,7 +39,7 @@ async def kernels(row: Row) -> None:
 @asynccontextmanager
 async def profiled(row: Row, measure: str) -> AsyncIterator[None]:
     """Records the time in which any kernel ran, added up over the system's engines."""
-    engines = list(Path(row.system.setup.environment[TIMER_FOLDER]).iterdir())
+    engines = list(Path(row.system.setup.environment[_TIMER_FOLDER]).iterdir())
     await _toggle(engines)
     try:
         yield

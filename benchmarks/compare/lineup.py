@@ -7,7 +7,7 @@ from pathlib import Path
 from baton.models import find_model
 from benchmarks.compare.cluster import Baton
 from benchmarks.compare.connectors import Connectors, has_router
-from benchmarks.compare.kernels import TIMER_FLAG, TIMER_FOLDER
+from benchmarks.compare.kernels import TIMER_FLAG, timer_environment
 from benchmarks.compare.run import PARTS
 from benchmarks.compare.sizes import read_sizes
 from benchmarks.compare.systems import Colocated, Setup, System
@@ -54,7 +54,7 @@ def _build(name: str, kind: str, arguments: argparse.Namespace, logs: Path) -> S
     check_names("--parts", parts, PARTS)
     if "kernels" in parts:
         (folder := logs / f"{name}-kernels").mkdir()
-        flags, environment[TIMER_FOLDER] = [TIMER_FLAG, *flags], str(folder)
+        flags, environment = [TIMER_FLAG, *flags], timer_environment(folder) | environment
     flags += own(arguments.flag)
     setup = Setup(sizes, find_model(sizes.model), logs, flags, environment, parts)
     if is_baton:

@@ -15,6 +15,7 @@ pool_byte_seconds: 1.0e-9
 num_ranks: 1
 reload_byte_seconds: 2.4e-11
 state_bytes: 56171520
+block_tokens: 768
 max_tokens: 131072
 prefill:
   capacity_bytes: 6GiB

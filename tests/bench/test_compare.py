@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import os
 import sys
 import tarfile
 from dataclasses import replace
+from importlib.machinery import PathFinder
 from types import SimpleNamespace
 
 import pytest
@@ -188,3 +190,10 @@ def test_sizes_take_lists_and_refuse_unknown_names():
     )
     with pytest.raises(UserError, match="--size stream:"):
         read_sizes("gpu", ["stream=4"])
+
+
+def test_a_worker_can_import_the_kernel_timer_from_any_directory(tmp_path):
+    given = "--out=. --preset=smoke --systems=baton --parts=kernels"
+    (system,) = choose_systems(parse_arguments(given.split()), tmp_path)
+    paths = system.setup.environment["PYTHONPATH"].split(os.pathsep)
+    assert PathFinder.find_spec("benchmarks", paths)

@@ -101,7 +101,11 @@ class Pod:
                 "readonly": self._container["securityContext"]["readOnlyRootFilesystem"],
             },
             "process": self._process(command, _IMAGE_ENVIRONMENT | environment | self.environment),
-            "mounts": [*self._image_mounts(mounts), *self._volume_mounts()],
+            # Outer folders first, or a volume at /tmp would hide a checkout under /tmp.
+            "mounts": sorted(
+                [*self._image_mounts(mounts), *self._volume_mounts()],
+                key=lambda mount: len(Path(mount["destination"]).parts),
+            ),
             "linux": {"namespaces": [*shared, *own]},
         }
         (self._bundle / "config.json").write_text(json.dumps(config))
