@@ -85,10 +85,10 @@ class SnapshotIndex:
     def holders(self, key: bytes) -> tuple[str, ...]:
         return self._holders.get(hash(key), ())
 
-    def lookup(self, keys: PrefixKeys) -> dict[str, Resumable]:
-        """Each holder's longest snapshot that leaves at least one token to compute."""
+    def lookup(self, keys: PrefixKeys, below: int | None = None) -> dict[str, Resumable]:
+        """Each holder's longest snapshot that is shorter than `below`, or than the prompt."""
         found: dict[str, Resumable] = {}
-        num_tokens = len(keys)
+        num_tokens = len(keys) if below is None else below
         for chunk in compress(count(), map(self._tails.__contains__, map(hash, keys.chain))):
             tails = self._tails[hash(keys.chain[chunk])]
             for tail in sorted(set(tails)) if len(tails) < CHUNK_TOKENS else range(CHUNK_TOKENS):

@@ -200,6 +200,11 @@ class ClusterState:
         if len(versions) == 1:
             entry.ticket.version = versions.pop()
             return views
+        num_history = entry.ticket.turn.num_history_tokens
+        is_retried = any(each.num_tokens >= num_history for each in resumable.values())
+        if is_retried and not entry.ticket.request.output_token_ids:
+            # What its first try parked says nothing of a past, and hides the turn before.
+            resumable = self.index.lookup(entry.keys, below=num_history)
         group_of = {holder: workers[holder].group for holder in resumable if holder in workers}
         version = choose_version(entry, views, weights_of, self.rollout, resumable, group_of)
         entry.ticket.version = version

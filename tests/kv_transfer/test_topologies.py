@@ -119,9 +119,14 @@ def test_tp1_into_tp2_and_back_equals_one_engine_on_every_turn(recipe):
 
 def test_data_parallel_ranks_are_addressed_alone_and_answer_together_as_they_do_apart(recipe):
     prompts = [prompt_of(60, seed) for seed in range(6)]
-    calls = [start(recipe, prompt, pb.ROUTE_LOCAL, max_tokens=12) for prompt in prompts]
-    together = [collect(call) for call in calls]
-    assert len({answer.placement.decode_worker for answer in together}) == 2
+
+    def on_both_ranks():
+        """For a while, the router avoids a rank whose steps were slow."""
+        calls = [start(recipe, prompt, pb.ROUTE_LOCAL, max_tokens=12) for prompt in prompts]
+        answers = [collect(call) for call in calls]
+        return len({answer.placement.decode_worker for answer in answers}) == 2 and answers
+
+    together = wait_for(on_both_ranks, 120, "requests on both ranks")
     for prompt, answer in zip(prompts[:3], together, strict=False):
         assert_same(generate(recipe, prompt, pb.ROUTE_LOCAL, max_tokens=12), answer)
 

@@ -135,6 +135,15 @@ def test_a_session_stays_with_its_version_while_that_serves(site, known_by):
     assert site.turn(later + text(50, 2), desk, **fields) == "v2"
 
 
+@pytest.mark.parametrize(("parked", "version"), [([299, 399], "v1"), ([399], "v2")])
+def test_a_turn_sent_again_to_a_new_router_is_known_by_the_turn_before(site, parked, version):
+    site.set(v2=100)
+    desk = site.start_router()
+    for length in parked:
+        desk.park("d-v1", text(length))
+    assert site.turn(text(400), desk) == version
+
+
 def test_neither_a_shared_system_prompt_nor_another_tenants_id_holds_a_new_session_back(site):
     system = text(500)
     site.turn(system + text(50, 1), checkpoints=[500, 540], session_id="s", tenant="a")
