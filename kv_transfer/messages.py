@@ -9,6 +9,8 @@ from cluster_api.state_writes import StateWrite
 
 BlockIds = tuple[list[int], ...]
 """For each cache group, the blocks of `CacheKind.pages`."""
+WITHDRAWN = "the request ended"
+"""The error of a pull that stopped only because nobody waits for it."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,16 @@ import numpy as np
 import torch
 
 from cluster_api.config import Config
-from kv_transfer.messages import Distrust, PoolJob, PoolReport, PoolWrite, PullJob, Purge, Remove
+from kv_transfer.messages import (
+    WITHDRAWN,
+    Distrust,
+    PoolJob,
+    PoolReport,
+    PoolWrite,
+    PullJob,
+    Purge,
+    Remove,
+)
 from kv_transfer.pool.client import PoolError, StoreClient
 from kv_transfer.pool.lanes import StagingSlot, WindowLanes
 from kv_transfer.pool.names import MARKER, SPAN_TOKENS, ChainLink, ObjectNames
@@ -179,7 +188,7 @@ class PoolWorker:
         slot: StagingSlot,
     ) -> int:
         if not is_wanted():
-            raise InterruptedError("the request ended")
+            raise InterruptedError(WITHDRAWN)
         outcome = self.client.call("get", window.names, slot.offset, window.size)
         if outcome != StoreOutcome.DONE:
             raise PoolError(outcome)

@@ -13,7 +13,7 @@ from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import Export, PullResult
 from kv_transfer.layout import Layout
-from kv_transfer.messages import BlockIds, PullJob, PullReport, RankResults
+from kv_transfer.messages import WITHDRAWN, BlockIds, PullJob, PullReport, RankResults
 from kv_transfer.scheduler.cache import Match
 from kv_transfer.scheduler.interfaces import BlockTables
 from kv_transfer.scheduler.request_state import MissReason, RequestSnapshotState
@@ -87,7 +87,7 @@ class PullTracker:
         return num_unoffered, max(parts, default=0)
 
     def withdraw(self, attempt_id: str) -> None:
-        self.add_offer(Offer(lease_id=attempt_id, error="the request ended"))
+        self.add_offer(Offer(lease_id=attempt_id, error=WITHDRAWN))
 
     def plan(self, attempt_id: str, match: Match, can_pull: bool) -> int | None:
         """The rows to share with `match.rows`, in whole pages, or None if there is no pull."""
@@ -149,7 +149,8 @@ class PullTracker:
             reports = self._pulls[report.attempt_id].reports
             reports.append(report)
             if len(reports) == self._num_ranks:
-                error = max(each.error for each in reports)
+                errors = {each.error for each in reports}
+                error = max(errors - {WITHDRAWN}, default="") or max(errors)
                 result = PullResult(
                     attempt_id=report.attempt_id,
                     outcome=PullResult.FAILED if error else PullResult.PULLED,
@@ -181,6 +182,8 @@ class PullTracker:
     def _end(self, result: PullResult) -> None:
         entry = self._pulls.pop(result.attempt_id)
         self._unpin(entry)
+        if result.error == WITHDRAWN:  # or clients that cancel would set off the alert on pulls
+            result.outcome, result.error = PullResult.UNNEEDED, ""
         entry.state.pull, is_pool = None, entry.source == Reuse.POOL
         entry.state.reuse.moved_bytes = result.moved_bytes
         if result.outcome == PullResult.PULLED:

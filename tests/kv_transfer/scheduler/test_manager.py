@@ -87,8 +87,8 @@ def test_a_pull_that_cannot_happen_gives_one_result_and_keeps_no_pin(engine, sou
     engine.add("a", PROMPT, pull=Pull(num_tokens=299, source=source))
     engine.abort("a")
     (result,) = engine.snapshots.take_pull_results()
-    assert result.error == ("no pool" if source == Reuse.POOL else "the request ended")
-    assert result.outcome == PullResult.FAILED
+    wanted = (PullResult.FAILED, "no pool") if source == Reuse.POOL else (PullResult.UNNEEDED, "")
+    assert (result.outcome, result.error) == wanted
     assert not engine.tables.pinned()
 
 

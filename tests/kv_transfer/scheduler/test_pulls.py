@@ -6,7 +6,7 @@ from cluster_api.keys import PrefixKeys, pack_tokens
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import Export, Pull, PullResult
-from kv_transfer.messages import PullReport, RankResults
+from kv_transfer.messages import WITHDRAWN, PullReport, RankResults
 from kv_transfer.scheduler.cache import Match
 from kv_transfer.scheduler.pulls import PullTracker
 from kv_transfer.scheduler.request_state import RequestSnapshotState
@@ -73,11 +73,29 @@ def test_a_withdrawn_pull_keeps_its_pins_until_every_rank_has_stopped():
     case = expecting()
     run(case)
     case.imports.withdraw("a")
-    answer(case.imports, "the request ended")
+    answer(case.imports, WITHDRAWN)
     assert (case.imports.take_results(), case.tables.pinned()) == ([], {2})
-    answer(case.imports, "the request ended")
+    answer(case.imports, WITHDRAWN)
     assert len(case.imports.take_results()) == 1
     assert not case.tables.pinned()
+
+
+@pytest.mark.parametrize(
+    ("errors", "outcome", "error"),
+    [
+        ((WITHDRAWN, WITHDRAWN), PullResult.UNNEEDED, ""),
+        (("", WITHDRAWN), PullResult.UNNEEDED, ""),
+        ((WITHDRAWN, "a peer timed out"), PullResult.FAILED, "a peer timed out"),
+    ],
+)
+def test_a_withdrawn_pull_has_failed_only_if_a_rank_says_so(errors, outcome, error):
+    case = expecting()
+    run(case)
+    case.imports.withdraw("a")
+    for each in errors:
+        answer(case.imports, each)
+    (result,) = case.imports.take_results()
+    assert (result.outcome, result.error) == (outcome, error)
 
 
 @pytest.mark.parametrize("source, reason", [(Reuse.PEER, "pull_failed"), (Reuse.POOL, "pool_miss")])
