@@ -17,6 +17,9 @@ class WriteAbility(NamedTuple):
 
 ANY_STATES = WriteAbility(max_states=1 << 30)
 FLASH_KDA_STATES = WriteAbility(max_states=1, alignment=16)
+# If the next prompt parts before a chunk's only state, the whole chunk is computed again. So the
+# state near a prompt's end moves back by this share of the chunk.
+NEAR_END_SHARE = 1 / 16
 
 
 class StateWrite(NamedTuple):

@@ -31,7 +31,7 @@ from gateway.relay import Relay
 from gateway.sessions import read_session_id
 
 _ROUTES = {"auto": pb.ROUTE_AUTO, "disaggregated": pb.ROUTE_DISAGGREGATED, "local": pb.ROUTE_LOCAL}
-_THREADED_BODY_BYTES = 32 << 10
+_THREADED_PARSE_BYTES = 32 << 10
 _HUGE_BODY_BYTES = 8 << 20
 
 
@@ -129,7 +129,7 @@ class _ApiHandler:
             context.session_id = read_session_id(request.headers, body)
             return self._frontend.read_call(self._path, body, context, request_id)
 
-        if len(data) <= _THREADED_BODY_BYTES:
+        if len(data) <= _THREADED_PARSE_BYTES:
             return read()
         threads = self._huge_parser if len(data) > _HUGE_BODY_BYTES else None
         return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, read)

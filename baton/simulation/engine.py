@@ -14,7 +14,6 @@ from baton.simulation.memory import SimulatedMemory
 from cluster_api.proto.worker_pb2 import Step
 from cluster_api.state_writes import ANY_STATES, FLASH_KDA_STATES, WriteAbility
 from engine_host.step_policy import PendingPrompt, StepInputs, StepPolicy
-from kv_transfer.scheduler.chunks import states_inside
 from kv_transfer.scheduler.retention import Reason
 
 # Steps that only decode are simulated in runs of at most this long, with one report for each.
@@ -145,10 +144,8 @@ class SimulatedEngine:
 
     def _park_if_cut(self, job: Job, num_tokens: int) -> None:
         """At the start of a chunk, and inside it."""
-        snapshots = job.snapshots
-        snapshots.settle_rungs(job.position, job.position + num_tokens, can_write=True)
-        chunk = range(job.position, job.position + num_tokens)
-        kept = states_inside(snapshots.cuts, chunk, self._write_ability)
+        snapshots, chunk = job.snapshots, range(job.position, job.position + num_tokens)
+        kept = snapshots.settle_cuts(chunk, self._write_ability)
         if reason := snapshots.cuts.pop(job.position, None):
             kept[job.position] = reason
         for position in sorted(filter(None, kept)):

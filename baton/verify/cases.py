@@ -7,13 +7,14 @@ from typing import Any
 
 from baton.client import GatewayClient
 from cluster_api.logprobs import NUM_ALTERNATIVES, Difference, TokenLogprobs, compare_logprobs
+from cluster_api.state_writes import NEAR_END_SHARE
 
 NUM_ANSWER_TOKENS = 12
 STATE_PROMPT_TOKENS = 65
 _TOKEN_IDS = range(32, 127)
 # Without a handoff, a GPU keeps one state of a prompt, before its end by up to this many tokens and
-# this share of it.
-_NEAR_END_TOKENS, _NEAR_END_SHARE = 144, 1 / 16
+# `NEAR_END_SHARE` of it.
+_NEAR_END_TOKENS = 144
 # A cut this early moves every later chunk edge, and leaves next to nothing to resume.
 _CONTROL_CUT = 3
 
@@ -100,7 +101,7 @@ class CaseRunner:
         if self.measures_noise and case.length > _CONTROL_CUT + 1:
             control = run_locally(_CONTROL_CUT, last_cut)
         is_exact = self.can_split or not self.measures_noise
-        margin = _NEAR_END_TOKENS + int(case.length * _NEAR_END_SHARE)
+        margin = _NEAR_END_TOKENS + int(case.length * NEAR_END_SHARE)
         num_resumable = case.length - (1 if is_exact else margin)
 
         def unless_resumed(answer: CaseAnswer) -> str:

@@ -11,7 +11,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from engine_host.engine import EngineObserver
 from engine_host.step_policy import Grants, PendingPrompt, StepInputs, StepPolicy
-from kv_transfer.scheduler.manager import ExpectedStart
+from kv_transfer.scheduler.starts import ExpectedStart
 from kv_transfer.vllm_adapter.scheduler import SnapshotScheduler
 
 _COMPILING = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR

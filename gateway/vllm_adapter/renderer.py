@@ -13,7 +13,7 @@ from gateway.documents import DocumentReader
 from gateway.token_ids import by_largest
 from gateway.vllm_adapter.context_limit import ContextLimit
 
-_THREADED_BODY_BYTES = 1 << 20
+_THREADED_MESSAGES_BYTES = 1 << 20
 
 
 class CheckedRendering(ContextLimit):
@@ -38,7 +38,7 @@ class CheckedRendering(ContextLimit):
         """Checked, and with their documents as text. Raises ApiError."""
         context, takes_images = CURRENT.get(), self.model_config.supports_multimodal_inputs
         reader = ConversationReader(self._gateway_config, takes_images, ignored)
-        if context.num_body_bytes > _THREADED_BODY_BYTES:
+        if context.num_body_bytes > _THREADED_MESSAGES_BYTES:
             messages = await asyncio.to_thread(reader.read, given, skipped)
         else:
             messages = reader.read(given, skipped)

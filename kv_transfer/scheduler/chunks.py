@@ -2,14 +2,11 @@
 
 from collections.abc import Mapping
 
-from cluster_api.state_writes import WriteAbility
+from cluster_api.state_writes import NEAR_END_SHARE, WriteAbility
 from kv_transfer.scheduler.retention import Reason, log_worth
 
 Cuts = Mapping[int, Reason]
 _LONG_PREFIX_TOKENS = 2048
-# If the next prompt parts before a chunk's only state, the whole chunk is computed again. So the
-# state near a prompt's end moves back by this share of the chunk.
-_NEAR_END_SHARE = 1 / 16
 
 
 def chunk_end(cuts: Cuts, chunk: range, num_tokens: int, ability: WriteAbility) -> int:
@@ -42,7 +39,7 @@ def states_inside(cuts: Cuts, chunk: range, ability: WriteAbility) -> dict[int, 
     for cut in sorted(best):
         offset = cut - chunk.start
         if cuts[cut] == Reason.NEAR_END and ability.max_states == 1:
-            offset -= int(offset * _NEAR_END_SHARE)
+            offset -= int(offset * NEAR_END_SHARE)
         places[chunk.start + offset - offset % ability.alignment] = cuts[cut]
     return places
 

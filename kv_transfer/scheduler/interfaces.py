@@ -107,3 +107,11 @@ class SnapshotObserver:
         self, request: EngineRequest, state: RequestSnapshotState, is_answer_unparked: bool
     ) -> None:
         """`is_answer_unparked`: it gave a whole answer, but speculation left no exact state."""
+
+
+def rows_of(tables: BlockTables, blocks: BlockIds, num_tokens: int) -> BlockIds:
+    """The pages of a snapshot's first tokens, without its state."""
+    groups = zip(blocks, tables.block_sizes, tables.kinds, strict=True)
+    return tuple(
+        ids[: -(-num_tokens // size)] if kind.is_prefix else [] for ids, size, kind in groups
+    )

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from cluster_api.config import Config
 from cluster_api.keys import PrefixKeys, pack_tokens
@@ -10,11 +9,11 @@ from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.snapshot_pb2 import Offer
 from cluster_api.proto.worker_pb2 import Load, PullResult, SnapshotInfo
 from kv_transfer.layout import fingerprint
-from kv_transfer.messages import BlockIds, RankJobs, RankResults
+from kv_transfer.messages import RankJobs, RankResults
 from kv_transfer.pool.directory import PoolDirectory
 from kv_transfer.pool.directory_link import DirectoryLink
 from kv_transfer.pool.parts import names_for
-from kv_transfer.scheduler.cache import Match, Snapshot, SnapshotCache
+from kv_transfer.scheduler.cache import Snapshot, SnapshotCache
 from kv_transfer.scheduler.changes import SnapshotChanges, list_parked, take_changes
 from kv_transfer.scheduler.chunks import chunk_end
 from kv_transfer.scheduler.exports import ParkedExports
@@ -24,6 +23,7 @@ from kv_transfer.scheduler.interfaces import (
     CacheSpec,
     EngineRequest,
     SnapshotObserver,
+    rows_of,
 )
 from kv_transfer.scheduler.leases import Leases
 from kv_transfer.scheduler.offers import OfferTracker
@@ -34,28 +34,7 @@ from kv_transfer.scheduler.pool_sources import WriteSources
 from kv_transfer.scheduler.pulls import PullTracker
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import Reason
-
-# Resuming needs a few more blocks than starting cold. A request that an idle cache keeps turning
-# away would wait forever for them, so it starts cold.
-_MAX_IDLE_LOOKUPS = 3
-
-
-class CacheHit(NamedTuple):
-    blocks: BlockIds
-    num_tokens: int
-    has_state: bool
-    """False if it shares only rows, and a pull brings the rest."""
-
-
-class ExpectedStart(NamedTuple):
-    num_tokens: int
-    blocks: BlockIds
-    """The parked blocks that it would resume from."""
-    is_pulling: bool
-    reload_key: bytes = b""
-    """If set, it first waits for this snapshot from the host tier, as it would for a pull."""
-    resume_key: bytes = b""
-    """If set, losing this snapshot of the cache or the tier would cost it computed tokens."""
+from kv_transfer.scheduler.starts import CacheHit, ExpectedStart, StartFinder
 
 
 class SnapshotManager:
@@ -83,8 +62,6 @@ class SnapshotManager:
         self.spec, self.cache, self._tables = spec, cache, tables
         self._worker_id, self._count_running = worker_id, count_running
         self._retention = config.retention
-        self._has_states = not all(kind.is_prefix for kind in tables.kinds)
-        """If so, as with a sliding window too, a snapshot serves only its own position."""
         self.is_speculating = spec.is_speculating
         leases = Leases(config.transfer.lease_seconds, tables.pin, tables.unpin)
         name = fingerprint(spec.traits)
@@ -107,7 +84,8 @@ class SnapshotManager:
         self.states: dict[str, RequestSnapshotState] = {}
         """By request id, in the order of arrival."""
         self._requests: dict[str, EngineRequest] = {}
-        self._parker = StateParker(cache, tables, spec.write_ability, self.host, self.pool)
+        self._starts = StartFinder(cache, tables, self.host, self.pulls)
+        self._parker = StateParker(cache, tables, self.host, self.pool)
         self._observers: list[SnapshotObserver] = []
 
     def add_observer(self, observer: SnapshotObserver) -> None:
@@ -126,22 +104,7 @@ class SnapshotManager:
 
     def foresee_start(self, request: EngineRequest, max_tokens: int) -> ExpectedStart:
         """Where a waiting request would start if it were admitted now. It reserves nothing."""
-        state = self._synced_state(request)
-        match = self.cache.match(state.keys, max_tokens)
-        num_pulled = state.pull.num_tokens if state.pull else 0
-        is_cacheable = not request.skip_reading_external_kv
-        is_pulling = is_cacheable and num_pulled > match.num_resumable_tokens
-        if is_cacheable and (saved := self.host.find_reload(state, match, max_tokens)):
-            start = min(max(saved.num_tokens, num_pulled), max_tokens)
-            return ExpectedStart(start, self._shared_rows(match), True, saved.key, saved.key)
-        if self._has_states and not is_pulling:
-            if found := match.resumable:
-                return ExpectedStart(found.num_tokens, found.blocks, False, resume_key=found.key)
-            return ExpectedStart(0, (), False)
-        if is_pulling:
-            return ExpectedStart(num_pulled, self._shared_rows(match), True)
-        key = match.rows.key if match.rows and match.num_rows else b""
-        return ExpectedStart(match.num_rows, self._shared_rows(match), False, resume_key=key)
+        return self._starts.foresee(request, self._synced_state(request), max_tokens)
 
     def set_awaited(self, keys: Collection[bytes]) -> None:
         """The `resume_key`s of the requests that do not start in this step."""
@@ -155,24 +118,7 @@ class SnapshotManager:
 
     def look_up(self, request: EngineRequest, max_tokens: int) -> CacheHit | None:
         """The parked blocks that a request starts from. Also plans its pull, if it has one."""
-        state, is_cacheable = self._synced_state(request), not request.skip_reading_external_kv
-        match = self.cache.match(state.keys, max_tokens)
-        state.num_idle_lookups += self._tables.num_used_blocks == 0
-        if state.num_idle_lookups > _MAX_IDLE_LOOKUPS:
-            match = Match()
-        num_shared = self.pulls.plan(request.request_id, match, is_cacheable)
-        if num_shared is not None:
-            snapshot, num_tokens = match.rows, num_shared
-        elif self._has_states:
-            snapshot, num_tokens = match.resumable, match.num_resumable_tokens
-        else:
-            snapshot, num_tokens = match.rows, match.num_rows
-        num_resumed = self.pulls.num_planned_tokens(request.request_id) or num_tokens
-        state.note_lookup(match, num_resumed, is_cacheable)
-        if snapshot is None or num_tokens == 0:
-            return None
-        state.resumed_key = snapshot.key if num_shared is None else b""
-        return CacheHit(snapshot.blocks, num_tokens, has_state=num_shared is None)
+        return self._starts.look_up(request, self._synced_state(request), max_tokens)
 
     def max_chunk_tokens(self, request: EngineRequest, start: int) -> int:
         """Block edges do not matter: no state is kept at them."""
@@ -199,7 +145,7 @@ class SnapshotManager:
             if state.has_started and not (state.cuts or state.rungs or state.export_lease_id):
                 continue
             chunk = range(start, start + num_tokens)
-            inside = self._parker.settle_cuts(state, chunk)
+            inside = state.settle_cuts(chunk, self.spec.write_ability)
             if not state.has_started:
                 self._note_start(state, start)
             self._parker.park_chunk(request_id, state, chunk, inside)
@@ -260,8 +206,7 @@ class SnapshotManager:
 
     def count_resumable(self, keys: PrefixKeys, max_tokens: int) -> int:
         """From the cache or the host tier."""
-        matches = (cache.match(keys, max_tokens) for cache in (self.cache, self.host.cache))
-        return max(m.num_resumable_tokens if self._has_states else m.num_rows for m in matches)
+        return self._starts.count_resumable(keys, max_tokens)
 
     def offer_parked(self, lease_id: str, key: bytes, num_held_rows: int = 0) -> bool:
         """False if there is no snapshot of that key. One in the host tier may have to wait."""
@@ -276,7 +221,7 @@ class SnapshotManager:
         """Offer a part of a running request's first `num_tokens`. The last part has the state."""
         state, blocks = self.states[request_id], self._tables.of_request(request_id, rows.stop)
         if rows.stop < num_tokens:
-            blocks = self._rows_of(blocks, rows.stop)
+            blocks = rows_of(self._tables, blocks, rows.stop)
         key, now = state.keys.at(num_tokens), time.monotonic()
         self.offers.offer(state.export_lease_id, key, num_tokens, rows, blocks, now)
 
@@ -377,16 +322,6 @@ class SnapshotManager:
         if len(state.keys) < request.num_tokens:
             state.keys.extend(pack_tokens(request.all_token_ids[len(state.keys) :]))
         return state
-
-    def _shared_rows(self, match: Match) -> BlockIds:
-        return self._rows_of(match.rows.blocks, match.num_rows) if match.rows else ()
-
-    def _rows_of(self, blocks: BlockIds, num_tokens: int) -> BlockIds:
-        """The pages of a snapshot's first tokens, without its state."""
-        groups = zip(blocks, self._tables.block_sizes, self._tables.kinds, strict=True)
-        return tuple(
-            ids[: -(-num_tokens // size)] if kind.is_prefix else [] for ids, size, kind in groups
-        )
 
     def _can_pin(self, snapshot: Snapshot) -> bool:
         return self._tables.num_free_without(snapshot.block_ids()) >= self.num_spare_blocks

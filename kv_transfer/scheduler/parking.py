@@ -2,10 +2,9 @@
 
 import time
 
-from cluster_api.state_writes import StateWrite, WriteAbility
+from cluster_api.state_writes import StateWrite
 from kv_transfer.messages import BlockIds
 from kv_transfer.scheduler.cache import SnapshotCache
-from kv_transfer.scheduler.chunks import states_inside
 from kv_transfer.scheduler.host_tier import HostTier
 from kv_transfer.scheduler.interfaces import BlockTables
 from kv_transfer.scheduler.pool_jobs import PoolJobScheduler
@@ -20,30 +19,15 @@ class StateParker:
     """
 
     def __init__(
-        self,
-        cache: SnapshotCache,
-        tables: BlockTables,
-        ability: WriteAbility,
-        host: HostTier,
-        pool: PoolJobScheduler,
+        self, cache: SnapshotCache, tables: BlockTables, host: HostTier, pool: PoolJobScheduler
     ) -> None:
-        self._cache, self._tables, self._ability = cache, tables, ability
-        self._host, self._pool = host, pool
+        self._cache, self._tables, self._host, self._pool = cache, tables, host, pool
         self._writes: list[StateWrite] = []
-
-    def settle_cuts(self, state: RequestSnapshotState, chunk: range) -> dict[int, Reason]:
-        """Which states the chunk's pass writes. Others may move to its start, in `state.cuts`."""
-        if state.rungs:
-            state.settle_rungs(chunk.start, chunk.stop, self._ability.max_states > 0)
-        inside = states_inside(state.cuts, chunk, self._ability)
-        if reason := inside.pop(chunk.start, None):
-            state.cuts.setdefault(chunk.start, reason)
-        return inside
 
     def park_chunk(
         self, request_id: str, state: RequestSnapshotState, chunk: range, inside: dict[int, Reason]
     ) -> None:
-        """Before the step that computes it. `inside` is from `settle_cuts`."""
+        """Before the step that computes it. `inside` is from `state.settle_cuts`."""
         if chunk.start and chunk.start in state.cuts:
             self._copy_state(request_id, state, chunk.start)
         for position, reason in inside.items():

@@ -6,7 +6,9 @@ from enum import StrEnum
 from cluster_api.keys import PrefixKeys
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.worker_pb2 import Pull
+from cluster_api.state_writes import WriteAbility
 from kv_transfer.scheduler.cache import Match, SnapshotCache
+from kv_transfer.scheduler.chunks import states_inside
 from kv_transfer.scheduler.retention import Reason
 
 
@@ -49,12 +51,24 @@ class RequestSnapshotState:
     """A warm-up or a canary: it parks only at its cuts, and nothing counts or pools it."""
     is_replay: bool = False
     """The worker's own pass over a finished answer: it is no use of a snapshot, and yields."""
+    is_prefill: bool = field(init=False)
+    """It stays true once its lease has ended."""
+    num_history_tokens: int = field(init=False)
+    """What the session's next turn starts with, whatever becomes of this one's answer."""
 
     def __post_init__(self) -> None:
         self.is_prefill = bool(self.export_lease_id)
         ends = (cut for cut, reason in self.cuts.items() if reason.is_of_one_turn)
         self.num_history_tokens = min(ends, default=0)
-        """What the session's next turn starts with, whatever becomes of this one's answer."""
+
+    def settle_cuts(self, chunk: range, ability: WriteAbility) -> dict[int, Reason]:
+        """Which states the chunk's pass writes. Others may move to its start, in `cuts`."""
+        if self.rungs:
+            self.settle_rungs(chunk.start, chunk.stop, ability.max_states > 0)
+        inside = states_inside(self.cuts, chunk, ability)
+        if reason := inside.pop(chunk.start, None):
+            self.cuts.setdefault(chunk.start, reason)
+        return inside
 
     def settle_rungs(self, start: int, end: int, can_write: bool) -> None:
         """A rung inside the chunk from `start` to `end` moves back to the chunk's start.
