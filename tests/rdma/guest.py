@@ -10,10 +10,12 @@ import signal
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 from cluster_api.config import load_config
 from cluster_api.errors import UserError
@@ -27,6 +29,7 @@ from kv_transfer.pool.server import run_store
 HOST, FORK = sys.argv[1], multiprocessing.get_context("fork")
 KEY, NUM_TOKENS, BLOCK_TOKENS, WINDOW = bytes(16), 512, 128, 1 << 16
 BLOCKS = list(range(NUM_TOKENS // BLOCK_TOKENS)), [0]
+HOLD_SECONDS = 60
 SETTINGS = {
     "host": HOST,
     "transfer.protocol": "rdma",
@@ -118,7 +121,8 @@ def try_pulls():
 
     doomed.kill()
     doomed.join()
-    try_dead_peer(lanes, partial(pull, doomed_offer, 1), partial(pull, healthy_offer, 2))
+    pulls = partial(pull, doomed_offer, 1), partial(pull, healthy_offer, 2)
+    try_dead_peer(lanes, doomed_offer.shards[0].endpoint, *pulls)
 
 
 def longest_pause(is_over):
@@ -134,35 +138,61 @@ def num_threads_and_descriptors():
     return len(os.listdir("/proc/self/task")) + len(os.listdir("/proc/self/fd"))
 
 
-def try_dead_peer(lanes, pull_dead, pull_healthy):
+@contextmanager
+def kept_open(lanes, endpoint):
+    """Reads from `endpoint` go out, but keep their lanes until this ends, so that no clock decides.
+
+    Mooncake spins on a dead peer's reads, on both emulated cores: on a busy host, a healthy pull's
+    Python alone can outlast them. Yields the reads that have begun, and those that have returned.
+    """
+    begun, returned, is_over, read = [], [], threading.Event(), MooncakeTransport.read
+
+    def read_and_wait(transport, source, *arguments):
+        if source != endpoint:
+            return read(transport, source, *arguments)
+        for lane in list(lanes._lanes):
+            if (task := lane.task) and task.peer == endpoint:
+                task.deadline = time.monotonic() + HOLD_SECONDS
+        begun.append(transport)
+        try:
+            return read(transport, source, *arguments)
+        finally:
+            returned.append(transport)
+            is_over.wait(HOLD_SECONDS)
+
+    with patch.object(MooncakeTransport, "read", read_and_wait):
+        yield begun, returned
+    is_over.set()
+
+
+def try_dead_peer(lanes, endpoint, pull_dead, pull_healthy):
     from kv_transfer.worker.lane import LaneState
 
-    healthy, num_beside, quarantined = [], 0, 0
+    healthy, quarantined = [], 0
     is_over, num_held = threading.Event(), num_threads_and_descriptors()
     with ThreadPoolExecutor(7) as threads:
-        pause = threads.submit(longest_pause, is_over)
-        failing = [threads.submit(pull_dead) for _ in range(6)]
-
-        def has_failed():
-            return any(each.done() for each in failing)
-
-        # The dead peer gets the lanes that are connected to it. Any other would fail at once.
-        while len(lanes._in_state(LaneState.READING)) < CONFIG.transfer.lanes and not has_failed():
-            time.sleep(0.05)
-        while not has_failed():
-            healthy.append(pull_healthy())
-            num_beside += not has_failed()
-        failed_at = time.monotonic()
+        with kept_open(lanes, endpoint) as (begun, returned):
+            failing = [threads.submit(pull_dead) for _ in range(6)]
+            # The dead peer gets the lanes that are connected to it. Any other would fail at once.
+            while len(begun) < CONFIG.transfer.lanes:
+                time.sleep(0.05)
+            while not healthy or len(returned) < len(begun):
+                healthy.append(pull_healthy())
+            has_waited = any(each.done() for each in failing)
+            pause, failed_at = threads.submit(longest_pause, is_over), time.monotonic()
+        wait(failing, return_when=FIRST_COMPLETED)
         while lanes.quarantined_bytes:
             quarantined = max(quarantined, lanes.quarantined_bytes)
             healthy.append(pull_healthy())
         closing_seconds = time.monotonic() - failed_at
         is_over.set()
+    while lanes._in_state(LaneState.STARTING):  # or a leak could pass for a lane not yet built
+        time.sleep(0.05)
     healthy.append(pull_healthy())
     seen = {
         "dead": [each.result() for each in failing],
         "healthy": sorted(set(healthy)),
-        "pulls before a failure": num_beside,
+        "waited for the dead": has_waited,
         "quarantine share": quarantined / CONFIG.transfer.quarantine_bytes,
         "closing seconds": closing_seconds,
         "longest pause": pause.result(),

@@ -48,7 +48,7 @@ def test_a_device_that_cannot_work_is_refused_by_workers_and_the_pool(seen, case
 def test_a_killed_peer_costs_a_healthy_one_nothing(seen):
     pulls = seen("killed peer")
     assert not {"right", "wrong"} & set(pulls["dead"])
-    assert pulls["pulls before a failure"], "while reads from the dead peer were still open"
+    assert not pulls["waited for the dead"]
     assert pulls["healthy"] == ["right"]
     assert 0 < pulls["quarantine share"] <= 0.5
 
