@@ -28,7 +28,10 @@ class PoolConfig(Section):
     window_bytes: Bytes = Field(default=ByteSize(16 << 20), ge=1 << 16)
     """The most that one call moves, or else one object. Each lane has a buffer of this size."""
     num_read_lanes: Annotated[int, Field(ge=1, le=64)] | None = None
-    """The calls that one rank's reads make at once. By default half the cores, from 2 to 8."""
+    """The windows that one rank reads at once, of which half may be arriving.
+
+    By default half the cores, from 2 to 8.
+    """
     timeout_seconds: Seconds = 4.0
     """After a call this slow, a worker does without the pool until it answers again."""
     list_seconds: Seconds = 5.0

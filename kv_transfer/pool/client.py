@@ -49,14 +49,16 @@ class _Helper(NamedTuple):
 class StoreClient:
     """Owns the helper process and the buffer that it shares. Any thread may call it.
 
-    Up to `num_calls` run at once. One that times out kills the helper and so fails the others.
-    No byte arrives after a call has raised.
+    Up to `num_calls` run at once, of which `max_fetches` fetch objects. One that times out kills
+    the helper and so fails the others. No byte arrives after a call has raised.
     """
 
-    def __init__(self, config: Config, buffer_bytes: int, num_calls: int = 1) -> None:
+    def __init__(
+        self, config: Config, buffer_bytes: int, num_calls: int = 1, max_fetches: int = 1
+    ) -> None:
         self._timeout_seconds, transfer = config.pool.timeout_seconds, config.transfer
         self._link = config.pool.address, config.reachable_host, transfer.protocol, transfer.devices
-        self._num_calls = num_calls
+        self._num_calls, self._max_fetches = num_calls, max_fetches
         self._descriptor = os.memfd_create("baton-pool")
         os.ftruncate(self._descriptor, buffer_bytes)
         self.buffer = mmap.mmap(self._descriptor, buffer_bytes)
@@ -113,7 +115,7 @@ class StoreClient:
                 helper.idle.put(our_end)
                 their_end.close()
             with contextlib.suppress(EOFError, OSError):
-                ours[0].send(self._link)
+                ours[0].send((self._max_fetches, *self._link))
                 if ours[0].poll(_START_SECONDS) and not self._is_closed.is_set():
                     ours[0].recv()
                     self._helper = helper

@@ -21,11 +21,11 @@ _RETRY_SECONDS = 0.2
 
 def serve(buffer_descriptor: int, parent: Connection, *others: Connection) -> None:
     """Each connection gets a thread."""
-    master, *link = parent.recv()
+    max_fetches, master, *link = parent.recv()
     while not is_listening(master):
         if parent.poll(_RETRY_SECONDS):
             return
-    objects = StoreObjects(connect(master, *link), mmap.mmap(buffer_descriptor, 0))
+    objects = StoreObjects(connect(master, *link), mmap.mmap(buffer_descriptor, 0), max_fetches)
     for connection in others:
         threading.Thread(target=_answer, args=(connection, objects)).start()
     parent.send(None)

@@ -6,6 +6,7 @@ The digest covers the object's name, so that a sound object under the wrong name
 import ctypes
 import mmap
 import struct
+import threading
 import time
 from collections.abc import Sequence
 from enum import Enum
@@ -48,8 +49,10 @@ class StoreObjects:
     Threads may call it at once, each for its own part of the buffer.
     """
 
-    def __init__(self, store: Any, buffer: mmap.mmap) -> None:
+    def __init__(self, store: Any, buffer: mmap.mmap, max_fetches: int) -> None:
         self._store, self._bytes = store, memoryview(buffer)
+        # Each fetch spins on a core, which Mooncake's threads need to move the bytes.
+        self._fetches = threading.Semaphore(max_fetches)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
         if store.register_buffer(self._address, len(buffer)) != 0:
             raise StoreError("the staging buffer could not be registered")
@@ -67,7 +70,8 @@ class StoreObjects:
         return StoreOutcome.FULL if any(_checked(statuses, _NO_SPACE)) else StoreOutcome.DONE
 
     def get(self, names: Sequence[str], offset: int, size: int) -> StoreOutcome:
-        lengths = self._store.batch_get_into(names, *self._extents(names, offset, size))
+        with self._fetches:
+            lengths = self._store.batch_get_into(names, *self._extents(names, offset, size))
         absent = (_NOT_READY, _NOT_FOUND, _LEASE_EXPIRED)
         _checked(lengths, _TOO_LARGE, *_BAD_FILE, *absent)
         earliest: dict[bytes, float] = {}

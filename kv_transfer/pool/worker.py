@@ -74,7 +74,9 @@ class PoolWorker:
         num_readers = config.pool.num_read_lanes or min(8, max(2, num_cores // 2))
         num_lanes = _NUM_WRITE_LANES + num_readers
         offsets = range(_LABELS_BYTES, _LABELS_BYTES + num_lanes * size, size)
-        self.client = StoreClient(config, offsets.stop, num_lanes + 1)
+        self.client = StoreClient(
+            config, offsets.stop, num_lanes + 1, max_fetches=-(-num_readers // 2)
+        )
         self._staging = torch.frombuffer(self.client.buffer, dtype=torch.uint8)
         self._on_gpu = memory.device.type == "cuda"
         pin(self._staging, memory.device, "the pool's buffer")
