@@ -76,7 +76,9 @@ def costly_grammars(port: int) -> str:
 
 
 def huge_grpc_requests(port: int) -> str:
-    return f"{greedy.many_checkpoints(port + 1)[0]} {greedy.huge_prompt(port + 1)[0]}"
+    lists = greedy.many_checkpoints, greedy.many_biases
+    clients = *lists, greedy.huge_prompt, greedy.longest_parsed_prompt
+    return " ".join({client(port + 1)[0] for client in clients})
 
 
 def impossible_grammars(port: int) -> str:

@@ -1,7 +1,7 @@
 """gRPC servers and channels, with the options that every link shares."""
 
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -86,9 +86,10 @@ def open_server(
     port: int,
     access: Access | None = None,
     options: Mapping[str, int] | None = None,
+    longest_context: Callable[[], int] = lambda: 0,
 ) -> grpc.aio.Server:
     """A server bound to the configured host, not yet started. It checks keys before any handler."""
-    guard = Guard(access or Access(config.security))
+    guard = Guard(access or Access(config.security), longest_context)
     merged = {**dict(_SERVER_OPTIONS), **(options or {})}
     server = grpc.aio.server(options=[*merged.items()], interceptors=[guard])
     address, tls = join_address(config.host, port), config.security.tls

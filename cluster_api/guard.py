@@ -8,24 +8,29 @@ from contextlib import aclosing
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from cluster_api.access import Access, Caller, read_key
 from cluster_api.logs import log_request
+from cluster_api.message_counts import MAX_VALUES, check_counts
 from cluster_api.proto.generation_pb2 import FINISH_ERROR, GenerateRequest, Output
-from cluster_api.proto.router_pb2 import CancelRequest
+from cluster_api.proto.router_pb2 import CancelRequest, GetClusterRequest
+from cluster_api.proto.text_pb2 import ChatRequest
 
 _OPEN = ("/grpc.health.", "/grpc.reflection.")
 _FOR_COMPONENTS = ("/baton.v1.Worker/", "/baton.v1.Router/Relay", "/baton.v1.Router/Greet")
-_GENERATE, _CANCEL = "/baton.v1.Router/Generate", "/baton.v1.Router/Cancel"
-_GET_CLUSTER, _CHAT = "/baton.v1.Router/GetCluster", "/baton.v1.Text/Chat"
-# A router's port also takes a gateway's images. Parsing that many token ids would take seconds.
+_GENERATE, _CHAT = "/baton.v1.Router/Generate", "/baton.v1.Text/Chat"
+_UNARY = {
+    "/baton.v1.Router/Cancel": CancelRequest,
+    "/baton.v1.Router/GetCluster": GetClusterRequest,
+}
+# A router's port also takes a gateway's images, which are far larger.
 MAX_TENANT_MESSAGE_BYTES = 16 << 20
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    def __init__(self, access: Access, longest_context: Callable[[], int]) -> None:
+        self._access, self._longest_context = access, longest_context
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], details: Any
@@ -45,15 +50,21 @@ class Guard(grpc.aio.ServerInterceptor):
         if method == _GENERATE:
             generate = self._generate(handler, caller)
             return handler._replace(unary_stream=generate, request_deserializer=None)
-        if method in (_CANCEL, _GET_CLUSTER):
-            return handler._replace(unary_unary=_unary(handler, caller), request_deserializer=None)
-        if method == _CHAT or caller.is_admin:
+        if method in _UNARY:
+            unary = _unary(handler, caller, _UNARY[method])
+            return handler._replace(unary_unary=unary, request_deserializer=None)
+        if method == _CHAT:
+            return handler._replace(unary_stream=_chat(handler), request_deserializer=None)
+        if caller.is_admin:
             return handler
         return _refusal(grpc.StatusCode.PERMISSION_DENIED, "this call needs the admin key")
 
     def _generate(self, handler: Any, caller: Caller) -> Any:
         async def guarded(data: bytes, context: Any) -> AsyncIterator[Output]:
-            request: GenerateRequest = await _parse(handler, data, context)
+            max_values = MAX_VALUES
+            if len(data) > MAX_VALUES:  # a longer context than K3's may need more
+                max_values = max(MAX_VALUES, 2 * self._longest_context())
+            request: GenerateRequest = await _parse(GenerateRequest, data, context, max_values)
             if request.tenant:
                 message = "tenant: only a gateway may set this"
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
@@ -82,9 +93,9 @@ class Guard(grpc.aio.ServerInterceptor):
         return guarded
 
 
-def _unary(handler: Any, caller: Caller) -> Any:
+def _unary(handler: Any, caller: Caller, kind: type[Message]) -> Any:
     async def guarded(data: bytes, context: Any) -> Any:
-        request = await _parse(handler, data, context)
+        request = await _parse(kind, data, context)
         if isinstance(request, CancelRequest):
             request.request_id = _scoped(caller, request.request_id)
         return await handler.unary_unary(request, context)
@@ -92,11 +103,24 @@ def _unary(handler: Any, caller: Caller) -> Any:
     return guarded
 
 
-async def _parse(handler: Any, data: bytes, context: Any) -> Any:
+def _chat(handler: Any) -> Any:
+    async def guarded(data: bytes, context: Any) -> AsyncIterator[Any]:
+        request = await _parse(ChatRequest, data, context)
+        async with aclosing(handler.unary_stream(request, context)) as outputs:
+            async for output in outputs:
+                yield output
+
+    return guarded
+
+
+async def _parse(
+    kind: type[Message], data: bytes, context: Any, max_values: int = MAX_VALUES
+) -> Any:
     problem = f"the message is over {MAX_TENANT_MESSAGE_BYTES >> 20} MiB"
     if len(data) <= MAX_TENANT_MESSAGE_BYTES:
         try:
-            return handler.request_deserializer(data)
+            await check_counts(data, kind.DESCRIPTOR, max_values)
+            return kind.FromString(data)
         except DecodeError as error:
             problem = str(error)
     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)

@@ -22,6 +22,7 @@ from cluster_api.usage import start_counting
 from router.autoscale.scaler import Autoscaler
 from router.observe.monitor import Monitor
 from router.observe.roster import Roster
+from router.request_checks import longest_context
 from router.scheduling.dispatcher import Dispatcher
 from router.service import RouterService
 from router.workers.connections import WorkerConnections
@@ -60,7 +61,8 @@ async def run_router(reloader: ConfigReloader) -> None:
             part.set_admission(new.admission)
 
     reloader.subscribe(reload)
-    server, checks = open_server(config, config.router_port, access), health.aio.HealthServicer()
+    server = open_server(config, config.router_port, access, None, lambda: longest_context(fleet))
+    checks = health.aio.HealthServicer()
     metrics_url = serve_metrics(config, config.router.metrics_port, access)
     roster = Roster(config, fleet, metrics_url, lambda: monitor.num_running)
     service = RouterService(config, fleet, dispatcher, connections, monitor, autoscaler, roster)

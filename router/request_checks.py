@@ -31,9 +31,11 @@ def check_request(request: GenerateRequest, fleet: Fleet) -> None:
     if len(sampling.json_schema) + len(sampling.regex) > _MAX_GRAMMAR_CHARS:
         raise ValueError(f"the grammar is longer than {_MAX_GRAMMAR_CHARS} characters")
     num_tokens = len(request.token_ids) + num_bytes // 4 + len(request.output_token_ids)
-    if num_tokens > _CHEAP_TOKENS:
-        contexts = (worker.hello.max_tokens for worker in fleet.connected())
-        if num_tokens >= (longest := max(contexts, default=_LONGEST_CONTEXT)):
-            raise ValueError(
-                f"{num_tokens} tokens leave no room in the maximum context length of {longest}"
-            )
+    if num_tokens > _CHEAP_TOKENS and num_tokens >= (longest := longest_context(fleet)):
+        raise ValueError(
+            f"{num_tokens} tokens leave no room in the maximum context length of {longest}"
+        )
+
+
+def longest_context(fleet: Fleet) -> int:
+    return max((worker.hello.max_tokens for worker in fleet.connected()), default=_LONGEST_CONTEXT)

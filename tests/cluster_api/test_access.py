@@ -10,6 +10,7 @@ from cluster_api.channels import open_channel, open_server
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from cluster_api.guard import MAX_TENANT_MESSAGE_BYTES
+from cluster_api.message_counts import MAX_VALUES
 from cluster_api.proto import router_pb2, router_pb2_grpc
 from cluster_api.proto.generation_pb2 import GenerateRequest, Output
 from tests.support.certificates import write_certificate
@@ -42,9 +43,9 @@ class Recorder(router_pb2_grpc.RouterServicer):
 
 
 @asynccontextmanager
-async def serving(security):
+async def serving(security, longest_context=0):
     port, recorder = free_port(), Recorder()
-    server = open_server(Config(security=security), port)
+    server = open_server(Config(security=security), port, longest_context=lambda: longest_context)
     router_pb2_grpc.add_RouterServicer_to_server(recorder, server)
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
 
@@ -107,6 +108,12 @@ async def test_a_tenants_message_is_measured_before_it_is_parsed():
                     await call(b"\xff" * size)
         assert not seen
         assert await generate(channel, "", packed_token_ids=bytes(MAX_TENANT_MESSAGE_BYTES - 9))
+
+
+@pytest.mark.parametrize(("context", "code"), [(1 << 20, "INVALID_ARGUMENT"), (1 << 22, "OK")])
+async def test_a_prompt_is_parsed_only_if_some_workers_context_comes_near_it(context, code):
+    async with serving({}, context) as (address, _), open_channel(Config(), address) as channel:
+        assert await code_of(generate(channel, "", token_ids=bytes(MAX_VALUES + 1))) == code
 
 
 async def test_a_tenant_gets_its_own_salt_priority_ids_and_rate():

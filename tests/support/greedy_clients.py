@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import grpc
 import httpx
 
+from cluster_api.message_counts import MAX_VALUES
 from cluster_api.proto import generation_pb2 as pb
 from cluster_api.proto.router_pb2_grpc import RouterStub
 from tests.support.cluster import HOST
@@ -89,3 +90,11 @@ def many_checkpoints(port):
 
 def huge_prompt(port):
     return generate(port, token_ids=[65] * 10_000_000)
+
+
+def longest_parsed_prompt(port):
+    return generate(port, token_ids=[65] * (MAX_VALUES - 1))
+
+
+def many_biases(port):
+    return generate(port, token_ids=[65], sampling={"logit_bias": dict.fromkeys(range(10**6), 1)})
