@@ -10,8 +10,8 @@ from cluster_api.channels import open_channel, open_server
 from cluster_api.config import Config
 from cluster_api.errors import UserError
 from cluster_api.guard import MAX_TENANT_MESSAGE_BYTES
-from cluster_api.message_counts import MAX_VALUES
-from cluster_api.proto import router_pb2, router_pb2_grpc
+from cluster_api.message_counts import MAX_ENTRIES, MAX_VALUES
+from cluster_api.proto import router_pb2, router_pb2_grpc, text_pb2, text_pb2_grpc
 from cluster_api.proto.generation_pb2 import GenerateRequest, Output
 from tests.support.certificates import write_certificate
 from tests.support.cluster import free_port
@@ -34,6 +34,10 @@ class Recorder(router_pb2_grpc.RouterServicer):
         self.seen.append(request)
         yield Output(request_id=request.request_id)
 
+    async def Chat(self, request, context):
+        self.seen.append(request)
+        yield text_pb2.ChatOutput()
+
     async def Cancel(self, request, context):
         self.seen.append(request)
         return router_pb2.CancelResponse()
@@ -47,6 +51,7 @@ async def serving(security, longest_context=0):
     port, recorder = free_port(), Recorder()
     server = open_server(Config(security=security), port, longest_context=lambda: longest_context)
     router_pb2_grpc.add_RouterServicer_to_server(recorder, server)
+    text_pb2_grpc.add_TextServicer_to_server(recorder, server)
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
 
     async def unlisted(request, context):
@@ -114,6 +119,16 @@ async def test_a_tenants_message_is_measured_before_it_is_parsed():
 async def test_a_prompt_is_parsed_only_if_some_workers_context_comes_near_it(context, code):
     async with serving({}, context) as (address, _), open_channel(Config(), address) as channel:
         assert await code_of(generate(channel, "", token_ids=bytes(MAX_VALUES + 1))) == code
+
+
+async def test_a_chat_of_too_many_messages_is_never_parsed():
+    one = text_pb2.ChatRequest(messages=[{}])
+    async with serving({}) as (address, seen), open_channel(Config(), address) as channel:
+        chat = channel.unary_stream("/baton.v1.Text/Chat")
+        with pytest.raises(grpc.aio.AioRpcError, match=r"(?s)INVALID_ARGUMENT.*messages: "):
+            await chat(one.SerializeToString() * (MAX_ENTRIES + 1)).read()
+        await chat(one.SerializeToString()).read()
+        assert seen == [one]
 
 
 async def test_a_tenant_gets_its_own_salt_priority_ids_and_rate():
