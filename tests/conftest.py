@@ -1,3 +1,4 @@
+import re
 import signal
 
 import pytest
@@ -16,11 +17,19 @@ _LARGE = (
 )
 # Beside the largest runs one that is long and small.
 _FIRST = (*_LARGE, "test_soft_roce")
+_ALL_ENGINE = re.compile(rb"^pytestmark = .*pytest\.mark\.engine", re.MULTILINE)
 
 
 def pytest_configure():
     """A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing files only to deselect their tests would take much of the logic subset's time."""
+    if config.option.markexpr == "not engine" and collection_path.match("test_*.py"):
+        return bool(_ALL_ENGINE.search(collection_path.read_bytes())) or None
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,6 +12,8 @@ import pytest
 from cluster_api.fork_server import ForkServer, OverLimit
 from tests.support.programs import REPOSITORY
 
+pytestmark = pytest.mark.engine
+
 
 def make_handler():
     def handle(job):

@@ -6,9 +6,12 @@ import sys
 import threading
 
 import grpc
+import pytest
 
 from baton.launch.ports import free_ports
 from cluster_api.proto.router_pb2_grpc import RouterStub
+
+pytestmark = pytest.mark.engine
 
 PROGRAM = """
 import asyncio, os, signal, sys, uvloop
