@@ -114,11 +114,13 @@ def test_bad_requests_and_aborts_mark_no_worker_unhealthy(rig):
     num_departures = log.read_text().count(" left")
 
     def misbehave(index):
-        too_long = rig.http.post("/v1/completions", json=rig.body(length=5000))
-        assert too_long.status_code == 400
-        body = rig.body(length=20, seed=index, max_tokens=1000, stream=True)
-        with rig.http.stream("POST", "/v1/completions", json=body) as response:
-            assert response.status_code == 200
+        """With a client of its own: a shared pool can close a socket under another thread."""
+        with httpx.Client(base_url=rig.url, timeout=120, trust_env=False) as http:
+            too_long = http.post("/v1/completions", json=rig.body(length=5000))
+            assert too_long.status_code == 400
+            body = rig.body(length=20, seed=index, max_tokens=1000, stream=True)
+            with http.stream("POST", "/v1/completions", json=body) as response:
+                assert response.status_code == 200
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(misbehave, range(50)))
