@@ -12,7 +12,7 @@ from kv_transfer.messages import BlockCopy, BlockIds, HostJob, HostReport, RankR
 from kv_transfer.scheduler import host_metrics as metrics
 from kv_transfer.scheduler.cache import Match, Snapshot, SnapshotCache
 from kv_transfer.scheduler.host_slots import HostSlots, LentSlots
-from kv_transfer.scheduler.interfaces import BlockTables, CacheSpec
+from kv_transfer.scheduler.interfaces import BlockTables, CacheSpec, has_states
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import log_worth
 
@@ -108,8 +108,8 @@ class HostTier:
             return None
         found = self.cache.match(state.keys, max_tokens)
         num_pulled = state.pull.num_tokens if state.pull else 0
-        has_states = not all(kind.is_prefix for kind in self._tables.kinds)
-        if has_states and num_pulled <= max(found.num_resumable_tokens, match.num_resumable_tokens):
+        num_resumable = max(found.num_resumable_tokens, match.num_resumable_tokens)
+        if has_states(self._tables) and num_pulled <= num_resumable:
             is_longer = found.num_resumable_tokens > match.num_resumable_tokens
             saved = found.resumable if is_longer else None
         else:  # only rows are of use, and they must be most of what the reload copies

@@ -109,6 +109,11 @@ class SnapshotObserver:
         """`is_answer_unparked`: it gave a whole answer, but speculation left no exact state."""
 
 
+def has_states(tables: BlockTables) -> bool:
+    """If so, as with a sliding window too, a snapshot serves only its own position."""
+    return not all(kind.is_prefix for kind in tables.kinds)
+
+
 def rows_of(tables: BlockTables, blocks: BlockIds, num_tokens: int) -> BlockIds:
     """The pages of a snapshot's first tokens, without its state."""
     groups = zip(blocks, tables.block_sizes, tables.kinds, strict=True)

@@ -6,7 +6,7 @@ from cluster_api.keys import PrefixKeys
 from kv_transfer.messages import BlockIds
 from kv_transfer.scheduler.cache import Match, SnapshotCache
 from kv_transfer.scheduler.host_tier import HostTier
-from kv_transfer.scheduler.interfaces import BlockTables, EngineRequest, rows_of
+from kv_transfer.scheduler.interfaces import BlockTables, EngineRequest, has_states, rows_of
 from kv_transfer.scheduler.pulls import PullTracker
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 
@@ -40,8 +40,7 @@ class StartFinder:
         self, cache: SnapshotCache, tables: BlockTables, host: HostTier, pulls: PullTracker
     ) -> None:
         self._cache, self._tables, self._host, self._pulls = cache, tables, host, pulls
-        self._has_states = not all(kind.is_prefix for kind in tables.kinds)
-        """If so, as with a sliding window too, a snapshot serves only its own position."""
+        self._has_states = has_states(tables)
 
     def count_resumable(self, keys: PrefixKeys, max_tokens: int) -> int:
         matches = (cache.match(keys, max_tokens) for cache in (self._cache, self._host.cache))
