@@ -1,7 +1,7 @@
 """Makes vLLM's scheduler carry out a step policy, and tell observers of each step."""
 
 from dataclasses import replace
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -61,6 +61,7 @@ class PolicyScheduler(SnapshotScheduler):
         inputs, starts = self._step_inputs()
         self._prompts = {prompt.id: prompt for prompt in inputs.prompts}
         self._grants = self._step_policy.plan(inputs)
+        self._wait_for_saves(starts)
         self.running.sort(key=self._preemption_order)
         # Or one request's allocation could evict the snapshot that the next was admitted on.
         is_alone = len(self._grants) == 1 and not self.tables.num_used_blocks
@@ -112,6 +113,27 @@ class PolicyScheduler(SnapshotScheduler):
             is_last = granted == prompt.num_remaining_tokens == 1
             num_new_tokens = min(num_new_tokens, granted + is_last * self.num_spec_tokens)
         return super()._mamba_block_aligned_split(request, num_new_tokens, *hits)
+
+    def _wait_for_saves(self, starts: dict[str, ExpectedStart]) -> None:
+        """Takes back the largest grants, if they would evict what is still being saved."""
+        if not self.snapshots.host.is_used:
+            return
+        resumed = {i: list(chain(*starts[i].blocks)) for i in self._grants if i in starts}
+        needs = {i: self._count_new_blocks(i, resumed.get(i, [])) for i in self._grants}
+        self.tables.pin(chain(*resumed.values()))
+        order = sorted(needs, key=needs.__getitem__)
+        for request_id, total in zip(order, accumulate(needs[i] for i in order), strict=True):
+            if needs[request_id] and not self.snapshots.host.make_way(total):
+                del self._grants[request_id]
+        self.tables.unpin(chain(*resumed.values()))
+
+    def _count_new_blocks(self, request_id: str, resumed: list[int]) -> int:
+        """The most that its grant takes in this step. A pull or a reload takes all at once."""
+        prompt, is_idle = self._prompts[request_id], self.tables.idle_blocks.__contains__
+        num_new = max(0, prompt.num_missing_blocks - sum(map(is_idle, resumed)))
+        if prompt.is_pulling:
+            return num_new
+        return min(num_new, self.tables.num_peak_blocks(self._grants[request_id]))
 
     def _is_ending(self, output: SchedulerOutput) -> bool:
         if any(part.end_row == part.num_tokens for part in output.kv_connector_metadata.jobs.seals):

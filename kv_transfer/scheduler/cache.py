@@ -247,6 +247,12 @@ class SnapshotCache:
                 break
         return found
 
+    def count_freed_blocks(self, snapshots: Iterable[Snapshot], idle_blocks: Container[int]) -> int:
+        """By evicting all of these. Rows that another snapshot shares would stay."""
+        num_gone = Counter(chain.from_iterable(each.block_ids() for each in snapshots))
+        idle = filter(idle_blocks.__contains__, num_gone)
+        return sum(num_gone[block] == self._num_holders[block] for block in idle)
+
     def set_expendable(self, snapshots: set[Snapshot]) -> None:
         """These have a copy elsewhere, and go right after the superseded ones."""
         changed = snapshots ^ self._expendable

@@ -39,6 +39,7 @@ class HostTier:
     What must stay true:
     - Both ends of a copy stay pinned until every rank has answered.
     - A reloaded snapshot is parked only if every rank's checksums passed.
+    - What takes many blocks at once asks `make_way` first.
     - No save takes the slots of a snapshot that a request waits to resume from.
     - A block of `cache` may be read only when `is_readable` says so.
     """
@@ -119,29 +120,38 @@ class HostTier:
             saved = found.rows if is_worth else None
         return None if saved is None or self._parked.get(saved.key) else saved
 
+    def make_way(self, num_blocks: int) -> bool:
+        """Save what taking so many blocks would evict. False while they must not be taken yet.
+
+        A save pins its blocks, so the allocator would take others, which have no copy.
+        """
+        self._save_ahead(num_blocks)
+        return not (self._is_saving_ahead and self._is_short_of(num_blocks))
+
     def reload(self, snapshot: Snapshot, num_spare_blocks: int) -> bool:
         """Start bringing one of `cache` back. False if that has to wait."""
         if snapshot.key in self._reloads:
             return True
-        self.slots.pin(snapshot.block_ids())  # or it could be the one to make room
-        self._save_ahead()
-        self.slots.unpin(snapshot.block_ids())
+        if self.cache.get(snapshot.key) is not snapshot or not self.is_readable(snapshot):
+            return False
         shared = self._shared_pages(self._parked, snapshot)
         pinned = list(chain.from_iterable(shared))
         num_new = sum(map(len, snapshot.blocks)) - len(pinned)
-        # While the next victims are pinned, the allocator would take others, which have no copy.
-        if self._is_saving_ahead and self._is_short_of(num_new):
-            return False
-        if self.cache.get(snapshot.key) is not snapshot or not self.is_readable(snapshot):
-            return False
         if self._tables.num_free_without(pinned) < num_new + num_spare_blocks:
             return False
         self._tables.pin(pinned)
+        self.slots.pin(snapshot.block_ids())  # or it could be the one to make room
+        is_clear = self.make_way(num_new)
+        # The saves that have just begun pin blocks, and may have dropped this copy.
+        is_clear &= self._tables.num_free_without(()) >= num_new + num_spare_blocks
+        if not is_clear or self.cache.get(snapshot.key) is not snapshot:
+            self.slots.unpin(snapshot.block_ids())
+            self._tables.unpin(pinned)
+            return False
         blocks = tuple(
             held + self._tables.allocate(len(ids) - len(held))
             for held, ids in zip(shared, snapshot.blocks, strict=True)
         )
-        self.slots.pin(snapshot.block_ids())
         self.cache.refresh(snapshot)
         pinned = list(chain.from_iterable(blocks))
         self._reloads[snapshot.key] = self._start(False, snapshot, blocks, shared, pinned)
@@ -194,15 +204,16 @@ class HostTier:
         tables = self._tables
         return tables.num_blocks - tables.num_used_blocks - tables.num_parked_blocks
 
-    def _save_ahead(self) -> None:
+    def _save_ahead(self, min_blocks: int = 0) -> None:
         """Save the coldest sessions, and have the engine's cache evict those first."""
         if not self.is_used or self._is_saving_ahead:
             return
-        now = self._parked.num_changes, self._num_empty_blocks, self._tables.num_parked_blocks
+        num_ahead = max(min_blocks, int(self._ahead_share * self._tables.num_blocks))
+        num_wanted = num_ahead - self._num_empty_blocks
+        now = self._parked.num_changes, num_wanted, self._tables.num_parked_blocks
         if now == self._looked_at:
             return
         self._looked_at = now
-        num_wanted = int(self._ahead_share * self._tables.num_blocks) - self._num_empty_blocks
         coldest = self._parked.find_coldest(num_wanted, self._tables.idle_blocks)
         self._at_risk = set(coldest)
         for snapshot in coldest:
@@ -217,9 +228,8 @@ class HostTier:
     def _is_short_of(self, num_blocks: int) -> bool:
         """Whether so many blocks could be had only by evicting what has no copy."""
         spent = (each for each in self._parked if each.is_superseded or each in self._at_risk)
-        blocks = set(chain.from_iterable(each.block_ids() for each in spent))
-        num_idle = sum(map(self._tables.idle_blocks.__contains__, blocks))
-        return num_blocks > self._num_empty_blocks + num_idle
+        num_freed = self._parked.count_freed_blocks(spent, self._tables.idle_blocks)
+        return num_blocks > self._num_empty_blocks + num_freed
 
     def _save(self, source: Snapshot, is_urgent: bool) -> None:
         shared = self._shared_pages(self.cache, source)

@@ -177,3 +177,19 @@ def test_a_peer_that_turns_out_to_hold_fewer_rows_gets_the_earlier_ones_from_the
     pulled = rig.call(pull_offer, turn, salt, offer)
     assert (pulled.cached, pulled.source) == (905, "PEER")
     assert_same(pulled, rig.run(ask(turn)))
+
+
+def count_parked_blocks(rig):
+    return rig.scheduler.tables.num_parked_blocks
+
+
+@pytest.mark.parametrize("is_pulled", [False, True])
+def test_a_prompt_that_takes_most_of_the_cache_at_once_loses_no_session(rig, is_pulled):
+    rig.reset()  # so that nothing is saved as it is parked, as when the tier is full
+    salts = [fresh_salt() for _ in range(4)]
+    turns = [next_turn(rig, salt, 200) for salt in salts]
+    rig.shrink_to(rig.call(count_parked_blocks))
+    rig.use_host_tier()
+    prompt = prompt_of(2000)
+    rig.run(ask(prompt, from_pool=1999 * is_pulled))
+    assert [rig.run(ask(*each)).cached for each in zip(turns, salts, strict=True)] == [205] * 4

@@ -207,3 +207,45 @@ def test_a_snapshot_keeps_its_uses_through_the_tier_and_reloads_add_none(num_use
         assert worker.tier.reload(worker.tier.cache.get(key), 0)
         worker.finish_copies()
         assert worker.cache.get(key).num_uses == worker.tier.cache.get(key).num_uses == num_uses
+
+
+def fill_both_tiers(worker):
+    """The tier holds only sessions that ended long ago, and the cache only live ones."""
+    for number in range(100, 130):
+        worker.add_session(number)
+    for snapshot in list(worker.cache):
+        worker.cache.evict(snapshot)
+    worker.now += 600
+    return [worker.add_session(number) for number in range(10)]
+
+
+@pytest.mark.parametrize("num_blocks", [30, 60, 95])
+def test_a_large_allocation_waits_until_its_victims_are_saved(num_blocks):
+    worker = Worker(10 * SESSION_BLOCKS, 20 * SESSION_BLOCKS)
+    keys = fill_both_tiers(worker)
+    is_saved_ahead = num_blocks <= 35
+    assert worker.tier.make_way(num_blocks) == is_saved_ahead
+    worker.finish_copies()
+    assert worker.tier.make_way(num_blocks)
+    worker.allocate(num_blocks)
+    assert all(map(worker.holds, keys))
+
+
+def test_rows_that_a_superseded_state_shares_with_a_live_one_do_not_count_as_room():
+    worker = Worker(10 * SESSION_BLOCKS, 20 * SESSION_BLOCKS)
+    keys = fill_both_tiers(worker)[1:]
+    for key in keys:
+        live = worker.cache.get(key)
+        worker.pin(rows := live.blocks[0][:8])
+        earlier = worker.cache.park(live.keys, 512, (rows, worker.allocate(1)), Reason.ANSWER_END)
+        worker.unpin(earlier.block_ids())
+        worker.cache.supersede(live.keys, 512)
+        worker.finish_copies()
+    assert not worker.tier.make_way(60)
+
+
+def test_an_allocation_does_not_wait_for_a_tier_that_can_take_nothing():
+    worker = Worker(10 * SESSION_BLOCKS, 3)
+    for number in range(10):
+        worker.add_session(number)
+    assert worker.tier.make_way(95)
