@@ -1,4 +1,4 @@
-"""vLLM's own disaggregated stack: its Mooncake connector beside its Mooncake Store connector."""
+"""vLLM's own disaggregated stack: its Mooncake connector, beside a store in host memory."""
 
 import asyncio
 import json
@@ -24,12 +24,22 @@ from benchmarks.compare.systems import (
     take_port,
 )
 from cluster_api.errors import UserError
+from k3_cpu.plugin import has_gpu
 from kv_transfer.mooncake.native import PRIVATE_LIBRARIES, tcp_environment
 
 _STORE_BYTES = "vllm:mooncake_store_operation_bytes_total"
 _HANDED_OFF: Counter = "vllm:mooncake_bytes_transferred_sum", {}
-_PUT = _STORE_BYTES, {"operation": "save_put"}
-_GOT = _STORE_BYTES, {"operation": "load_get"}
+_STORE_COUNTERS: dict[str, list[Counter]] = {
+    "mooncake": [
+        (_STORE_BYTES, {"operation": "save_put"}),
+        (_STORE_BYTES, {"operation": "load_get"}),
+    ],
+    "offload": [
+        ("vllm:kv_offload_store_bytes_total", {}),
+        ("vllm:kv_offload_load_bytes_total", {}),
+    ],
+    "none": [],
+}
 
 
 def has_router() -> bool:
@@ -44,12 +54,16 @@ class Connectors(System):
         if not with_router and self.num_engines > 2:
             raise UserError("more than one engine in a role needs vllm-router")
         self._with_router, self._protocol = with_router, protocol
+        self._store = setup.sizes.connectors_store
+        # On a CPU the cache is host memory already.
+        if self._store == "offload" and not (has_gpu() and setup.sizes.store_bytes > 0):
+            self._store = "none"
         # The router passes on the decode engine's count, to which a handoff is a hit.
         self.reports_reuse = not with_router
         self.counters = {
             "busy": VLLM_BUSY,
-            "moved_bytes": [_HANDED_OFF, _PUT, _GOT],
-            "store_bytes": [_PUT, _GOT],
+            "moved_bytes": [_HANDED_OFF, *_STORE_COUNTERS[self._store]],
+            "store_bytes": _STORE_COUNTERS[self._store],
             "computed_tokens": [VLLM_COMPUTED],
             "failed_transfers": [
                 ("vllm:mooncake_num_failed_transfers_total", {}),
@@ -58,7 +72,9 @@ class Connectors(System):
         }
 
     async def start(self) -> dict[str, Endpoint]:
-        sizes, environment = self.setup.sizes, self._start_store()
+        sizes, environment = self.setup.sizes, self._environment()
+        if self._store == "mooncake":
+            environment["MOONCAKE_CONFIG_PATH"] = str(self._start_store(environment))
         bootstrap_ports = [take_port() for _ in range(sizes.num_prefill)]
         prefills = [
             self._serve_role(f"prefill-{index}", port, environment)
@@ -79,8 +95,20 @@ class Connectors(System):
         source = {"remote_bootstrap_addr": bootstrap, "remote_engine_id": engines["0"]["engine_id"]}
         return {self.name: PairedEndpoint(prefills[0], decodes[0], sizes.model, source)}
 
-    def _start_store(self) -> dict[str, str]:
-        """Starts the master, and gives the engines' environment."""
+    def _environment(self) -> dict[str, str]:
+        libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(PRIVATE_LIBRARIES)])
+        environment = {"LD_LIBRARY_PATH": os.pathsep.join(libraries), **tcp_environment()}
+        if self._protocol == "nvlink_intra":
+            # It would override the protocol of handoffs too. The store asks for TCP by name.
+            del environment["MC_FORCE_TCP"]
+            environment["MC_INTRANODE_NVLINK"] = "1"
+        if self._store == "offload":
+            # Offloading chooses this layout for prefill, and a handoff copies raw pages.
+            environment["VLLM_KV_CACHE_LAYOUT"] = "LBHNC"
+        return environment
+
+    def _start_store(self, environment: dict[str, str]) -> Path:
+        """Starts the master, and gives the file that tells engines of it."""
         port, path = take_port(), self.setup.logs / f"{self.name}-store.json"
         store = {
             "metadata_server": "P2PHANDSHAKE",
@@ -90,32 +118,19 @@ class Connectors(System):
             "local_buffer_size": 256 << 20,
         }
         path.write_text(json.dumps(store))
-        libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(PRIVATE_LIBRARIES)])
-        environment = {
-            "LD_LIBRARY_PATH": os.pathsep.join(libraries),
-            "MOONCAKE_CONFIG_PATH": str(path),
-            **tcp_environment(),
-        }
         package = find_spec("mooncake")
         assert package and package.submodule_search_locations, "Mooncake is not installed"
         master = Path(next(iter(package.submodule_search_locations))) / "mooncake_master"
         rpc = f"--rpc_address={HOST}", f"--rpc_port={port}"
         metrics = f"--metrics_host={HOST}", f"--metrics_port={take_port()}"
         self.spawn("master", [str(master), *rpc, *metrics], **environment)
-        return environment
+        return path
 
     def _serve_role(
         self, name: str, bootstrap_port: int | None, environment: dict[str, str]
     ) -> str:
         is_prefill = bootstrap_port is not None
-        role = "kv_producer" if is_prefill else "kv_consumer"
-        # The lookup port only names a socket file, which engines on one host must not share.
-        store = {"lookup_rpc_port": take_port(), "save_decode_cache": not is_prefill}
-        both = [
-            _connector("MooncakeConnector", role, mooncake_protocol=self._protocol),
-            _connector("MooncakeStoreConnector", "kv_both" if is_prefill else role, **store),
-        ]
-        transfer = json.dumps(_connector("MultiConnector", role, connectors=both))
+        transfer = json.dumps(self._transfer_config(is_prefill))
         sizes = self.setup.sizes
         own = environment | {
             "VLLM_MOONCAKE_BOOTSTRAP_PORT": str(bootstrap_port or take_port()),
@@ -124,11 +139,25 @@ class Connectors(System):
                 round(max(30, sizes.fleet_seconds, sizes.burst_seconds))
             ),
         }
-        if self._protocol == "nvlink_intra":
-            own["MC_INTRANODE_NVLINK"] = "1"
         prefill_bytes, decode_bytes = sizes.split_cache(sizes.connectors_prefill_share)
         cache_bytes = prefill_bytes if is_prefill else decode_bytes
         return self.serve(name, [f"--kv-transfer-config={transfer}"], cache_bytes, **own)
+
+    def _transfer_config(self, is_prefill: bool) -> dict[str, Any]:
+        role, sizes = "kv_producer" if is_prefill else "kv_consumer", self.setup.sizes
+        handoff = _connector("MooncakeConnector", role, mooncake_protocol=self._protocol)
+        if self._store == "mooncake":
+            # The lookup port only names a socket file, which engines on one host must not share.
+            extra = {"lookup_rpc_port": take_port(), "save_decode_cache": not is_prefill}
+            store = _connector("MooncakeStoreConnector", "kv_both" if is_prefill else role, **extra)
+        elif self._store == "offload" and is_prefill:
+            # Not --kv-offloading-size, which would take the place of the Mooncake connector.
+            num_bytes = sizes.total_store_bytes // sizes.num_prefill
+            store = _connector("OffloadingConnector", "kv_both", cpu_bytes_to_use=num_bytes)
+        else:
+            # Only with no other connector does decode reuse rows for which it has no state.
+            return handoff
+        return _connector("MultiConnector", role, connectors=[handoff, store])
 
     def _start_router(self, prefills: dict[str, int], decodes: list[str]) -> str:
         port = take_port()

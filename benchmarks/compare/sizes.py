@@ -1,5 +1,7 @@
 """What is measured, and at what size."""
 
+from typing import Literal
+
 from pydantic import (
     BaseModel,
     ByteSize,
@@ -36,6 +38,9 @@ class Sizes(BaseModel):
     baton_prefill_share: float = Field(default=0.25, gt=0, lt=1)
     connectors_prefill_share: float = Field(default=0.5, gt=0, lt=1)
     """The part of a system's cache that its prefill engines have."""
+    connectors_store: Literal["mooncake", "offload", "none"] = "mooncake"
+    """What holds the connectors' host memory: one Mooncake Store for all engines, vLLM's own
+    offloading on the prefill engines alone, or nothing."""
     working_bytes: ByteSize = ByteSize(6 << 30)
     """An engine's GPU memory beside weights and cache. It decides what starts together."""
 
