@@ -19,6 +19,7 @@ from cluster_api.proto.worker_pb2 import Command, Keep, Report
 from router.scheduling import admission
 from router.scheduling.cluster_state import ClusterState
 from router.scheduling.fair_queue import FairQueue
+from router.scheduling.overtaking import QueuePass
 from router.scheduling.prefill_options import window_seconds
 from router.scheduling.session_gate import SessionGate
 from router.scheduling.shared_prefixes import SharedPrefills
@@ -32,8 +33,6 @@ CallLater = Callable[[float, Callable[[], None]], object]
 
 _TICK_SECONDS = 0.1
 _MIN_GATHER_SECONDS, _MAX_GATHER_SECONDS = 0.004, 0.05
-# So many requests that wait for a busy worker are tried. Behind them, only far shorter ones are.
-_MAX_PASSED = 4
 # A request is overtaken by shorter ones for this many times its own prefill time, and no longer.
 _OVERTAKE_FACTOR = 4.0
 _TIERS_FULL = "its caches are full of running sessions"
@@ -305,22 +304,16 @@ class Dispatcher:
         """Callbacks may come back here; the loop that is running sees what they changed."""
         if self._is_scheduling or not self._queue:
             return
-        self._is_scheduling, passed = True, set[QueueEntry]()
+        self._is_scheduling, walk = True, QueuePass()
         try:
-            while entry := self._next_to_try(passed):
+            while entry := walk.next_to_try(self._queue):
                 placement, plan = self.cluster.plan(entry, len(self._queue) - 1, is_new=False)
                 if not self._try_start(entry, placement, plan):
-                    if plan and not plan.has_room:
-                        break  # or small requests would starve a large one of memory
-                    passed.add(entry)
+                    walk.leave(entry, has_room=plan is None or plan.has_room)
+                elif entry.stream:
+                    walk.note_start(entry)
         finally:
             self._is_scheduling = False
-
-    def _next_to_try(self, passed: set[QueueEntry]) -> QueueEntry | None:
-        limit = float("inf")
-        if len(passed) >= _MAX_PASSED:
-            limit = min(entry.compute_seconds for entry in passed) / 2
-        return next((e for e in self._queue if e.compute_seconds < limit and e not in passed), None)
 
     def _tick(self) -> None:
         now = self._clock()

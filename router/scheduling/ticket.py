@@ -66,6 +66,8 @@ class QueueEntry:
     """Of its prefill, as last planned."""
     due_at: float = 0.0
     """Orders one tenant's requests of one priority."""
+    num_overtaking_tokens: int = 0
+    """Of the prompts that have started while it found no room."""
     prefill: tuple[WorkerLoadTracker, PendingPrefill] | None = None
     stream: tuple[WorkerLoadTracker, DecodeReservation] | None = None
     prefilled_at: float = 0.0
