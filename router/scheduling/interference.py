@@ -25,28 +25,38 @@ class Interference(NamedTuple):
     num_device_prompts: int
     device_backlog: float
     """The seconds of those prompts."""
+    num_device_expected: float
+    """Streams that may begin on those workers soon."""
+    prefill_share: float
+    """Of the last seconds, the share that its GPUs spent on prompts, for any worker."""
 
     def stream_delay_seconds(self, stall_seconds: float, kernel_seconds: float) -> float:
         """Summed over all streams. Ranks that compute prompts at the same time stall them once."""
-        num_arriving = self.num_expected * min(1.0, stall_seconds / _ARRIVAL_SECONDS)
+        num_own = self.num_streams + _count_arriving(self.num_expected, stall_seconds)
+        num_arriving = _count_arriving(self.num_device_expected, kernel_seconds)
         stall = stall_seconds - min(stall_seconds, self.lockstep_backlog) / 2
-        return stall * (self.num_streams + num_arriving) + kernel_seconds * self.num_device_streams
+        return stall * num_own + kernel_seconds * (self.num_device_streams + num_arriving)
+
+
+def _count_arriving(num_expected: float, seconds: float) -> float:
+    return num_expected * min(1.0, seconds / _ARRIVAL_SECONDS)
 
 
 def measure_interference(worker: WorkerView, request: PlacementRequest) -> Interference:
-    num_streams = num_device_streams = num_device_prompts = 0
-    num_expected = lockstep_backlog = device_backlog = 0.0
-    if worker.role == "decode":
-        num_streams, num_unstarted, num_returning = _count_streams(worker, request)
-        num_expected = num_unstarted + num_returning + 1  # one from a session that is new
+    num_streams, num_expected = _count_present_and_expected(worker, request)
+    num_device_streams = num_device_prompts = 0
+    lockstep_backlog = device_backlog = num_device_expected = 0.0
+    prefill_share = worker.prefill_share
     for rank in worker.lockstep:
         lockstep_backlog = max(lockstep_backlog, rank.backlog_seconds)
     for other in worker.same_device:
         num_device_streams += other.num_writing
         num_device_prompts += other.num_prefills
         device_backlog += other.backlog_seconds
-    device = num_device_streams, num_device_prompts, device_backlog
-    return Interference(num_streams, num_expected, lockstep_backlog, *device)
+        num_device_expected += _count_present_and_expected(other, request)[1]
+        prefill_share = min(1.0, prefill_share + other.prefill_share)
+    device = num_device_streams, num_device_prompts, device_backlog, num_device_expected
+    return Interference(num_streams, num_expected, lockstep_backlog, *device, prefill_share)
 
 
 def refuses_long_prompts(decode: WorkerView, request: PlacementRequest) -> bool:
@@ -55,6 +65,13 @@ def refuses_long_prompts(decode: WorkerView, request: PlacementRequest) -> bool:
     # On a GPU that is already computing prompts, a second at once makes neither end sooner.
     is_device_busy = any(other.backlog_seconds for other in decode.same_device)
     return num_streams + num_returning >= 0.5 or is_device_busy
+
+
+def _count_present_and_expected(worker: WorkerView, request: PlacementRequest) -> tuple[int, float]:
+    if worker.role != "decode":
+        return 0, 0.0
+    num_streams, num_unstarted, num_returning = _count_streams(worker, request)
+    return num_streams, num_unstarted + num_returning + 1  # one from a session that is new
 
 
 def _count_streams(decode: WorkerView, request: PlacementRequest) -> tuple[int, int, float]:

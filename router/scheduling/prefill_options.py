@@ -117,7 +117,7 @@ def cheapest_option(
         seconds = delay + moving + wait + compute + contended + beside_streams
         seconds += kernels if around.num_device_streams else 0.0
         work = max(0.0, compute - steps * speed.step * slowdown)
-        on_prompts = kernels * len(overtaken) + work * (num_behind + worker.prefill_share)
+        on_prompts = kernels * len(overtaken) + work * (num_behind + around.prefill_share)
         on_prompts += contended * around.num_device_prompts
         on_streams = around.stream_delay_seconds(work, kernels)
         waste = _WASTE * max(0, longest - start) * speed.prefill_token

@@ -117,3 +117,16 @@ def test_a_long_remote_prefill_keeps_no_turn_out_of_the_decode_workers_memory():
     desk.report("d", load=Load(capacity_bytes=3_000_000_000))
     assert desk.ask(text(100_000, 2)).plan.prefill == "p"
     assert desk.ask(text(20_000, 3)).plan
+
+
+@pytest.mark.parametrize(("is_shared", "expected"), [(True, None), (False, "p")])
+def test_a_handoff_spares_later_turns_only_if_it_takes_the_prompt_to_another_gpu(
+    is_shared, expected
+):
+    desk = gpus("p", "d", is_shared=is_shared, bytes_per_second=30e9)
+    for call in start_streams(desk, 8):
+        desk.finish(call)
+    step = Step(num_prefill_tokens=8192, num_prefill_pairs=8192**2 // 2, num_chunks=1, seconds=0.33)
+    for _ in range(10):
+        desk.report("d", step=step)
+    assert desk.ask(text(8192, 1)).plan.prefill == expected
