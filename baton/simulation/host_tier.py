@@ -64,6 +64,11 @@ class SimulatedHostTier:
     def save_ahead(self, awaited_keys: Collection[bytes]) -> None:
         """Call before the cache evicts."""
         self._tier.set_awaited(awaited_keys)
+        self._finish_saves()
+        self._tier.make_way(0)  # its blocks are taken already, so the cache is over its size
+        self._finish_saves()
+
+    def _finish_saves(self) -> None:
         while jobs := self._tier.take_jobs():
             reports = [HostReport(job.id, [], 0, 0.0) for job in jobs]
             self._tier.on_rank_results([RankResults(host=reports)])

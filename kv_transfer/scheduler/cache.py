@@ -323,7 +323,10 @@ class SnapshotCache:
         if snapshot in self.awaited:
             return True, _LATER + snapshot.num_tokens
         num_saved = snapshot.num_tokens - (snapshot.parent.num_tokens if snapshot.parent else 0)
-        num_own = list(map(self._num_holders.__getitem__, snapshot.block_ids())).count(1)
+        if snapshot.children:
+            num_own = list(map(self._num_holders.__getitem__, snapshot.block_ids())).count(1)
+        else:  # or two branches of an ended session would each look cheap to keep
+            num_own = len(list(snapshot.added_block_ids()))
         worth = log_worth(snapshot.chance, num_saved, num_own)
         return True, worth + snapshot.used_at / self._half_life
 

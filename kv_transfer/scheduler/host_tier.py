@@ -126,6 +126,8 @@ class HostTier:
         A save pins its blocks, so the allocator would take others, which have no copy.
         """
         self._save_ahead(num_blocks)
+        if self.is_used and not self._is_saving_ahead and self._is_short_of(num_blocks):
+            self._save_running()
         return not (self._is_saving_ahead and self._is_short_of(num_blocks))
 
     def reload(self, snapshot: Snapshot, num_spare_blocks: int) -> bool:
@@ -216,17 +218,32 @@ class HostTier:
         self._looked_at = now
         coldest = self._parked.find_coldest(num_wanted, self._tables.idle_blocks)
         self._at_risk = set(coldest)
-        for snapshot in coldest:
+        self._save_at_risk(coldest)
+        self._parked.set_expendable({each for each in coldest if self.cache.get(each.key)})
+
+    def _save_running(self) -> None:
+        """The last states within running turns, which next turns that drop an answer resume from.
+
+        Their rows are in use, so a copy frees almost nothing, and is made only as they are to go.
+        """
+        ends = (each for each in self._parked if each.reason.is_of_one_turn and not each.children)
+        running = [each for each in ends if each not in self._at_risk]
+        self._at_risk.update(running)
+        self._save_at_risk(running)
+
+    def _save_at_risk(self, snapshots: Iterable[Snapshot]) -> None:
+        for snapshot in snapshots:
             self.cache.learn_from(snapshot)
             is_spent = snapshot in self._tried and snapshot not in self._parked.awaited
             if snapshot.is_superseded or is_spent or self.cache.get(snapshot.key):
                 continue
             self._tried.add(snapshot)
             self._save(snapshot, is_urgent=True)
-        self._parked.set_expendable({each for each in coldest if self.cache.get(each.key)})
 
     def _is_short_of(self, num_blocks: int) -> bool:
         """Whether so many blocks could be had only by evicting what has no copy."""
+        if num_blocks <= self._num_empty_blocks:
+            return False
         spent = (each for each in self._parked if each.is_superseded or each in self._at_risk)
         num_freed = self._parked.count_freed_blocks(spent, self._tables.idle_blocks)
         return num_blocks > self._num_empty_blocks + num_freed

@@ -237,3 +237,10 @@ def test_a_parent_is_the_longest_parked_prefix_in_whatever_order_they_came(parke
         prefixes = [s for s, t in tokens_of.items() if t != tokens and t == tokens[: len(t)]]
         assert snapshot.parent is max(prefixes, key=lambda s: s.num_tokens, default=None)
         assert snapshot.children == {each for each in tokens_of if each.parent is snapshot}
+
+
+def test_two_branches_of_an_old_session_do_not_outlast_a_newer_one_by_sharing_rows():
+    parking = Parking(half_life_blocks=200)
+    branches = [parking.park([1] * 6400 + [token] * 64) for token in (2, 3)]
+    parking.park([4] * 6400)
+    assert parking.evict_one() in branches

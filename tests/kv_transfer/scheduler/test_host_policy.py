@@ -249,3 +249,17 @@ def test_an_allocation_does_not_wait_for_a_tier_that_can_take_nothing():
     for number in range(10):
         worker.add_session(number)
     assert worker.tier.make_way(95)
+
+
+@pytest.mark.parametrize(("num_blocks", "is_saved"), [(1, False), (91, True)])
+def test_a_running_turns_last_state_is_saved_only_when_it_is_about_to_go(num_blocks, is_saved):
+    worker = Worker(10 * SESSION_BLOCKS, 20 * SESSION_BLOCKS)
+    fill_both_tiers(worker)
+    rows, state = worker.allocate(9), worker.allocate(1)
+    keys = PrefixKeys(pack_tokens([99] * SESSION_TOKENS), "")
+    running = worker.cache.park(keys, SESSION_TOKENS, (rows, state), Reason.NEAR_END)
+    worker.unpin(state)
+    while not worker.tier.make_way(num_blocks):
+        for job in worker.tier.take_jobs():
+            worker.tier.on_rank_results([RankResults(host=[HostReport(job.id, [], 0, 0.0)])])
+    assert bool(worker.tier.cache.get(running.key)) == is_saved
