@@ -14,7 +14,7 @@ from kv_transfer.scheduler.cache import Match, Snapshot, SnapshotCache
 from kv_transfer.scheduler.host_slots import HostSlots, LentSlots
 from kv_transfer.scheduler.interfaces import BlockTables, CacheSpec, has_states
 from kv_transfer.scheduler.request_state import RequestSnapshotState
-from kv_transfer.scheduler.retention import log_worth
+from kv_transfer.scheduler.retention import Reason, log_worth
 
 
 @dataclass
@@ -314,7 +314,8 @@ class HostTier:
             ]
             yield from (each for _, each in sorted(safe, key=lambda pair: pair[0], reverse=True))
             # A rung that the cache has evicted would keep its session's rows in both places.
-            rungs = [each for twin, each in pairs if not twin and each.reason.is_rung]
+            # The preamble's has few rows, and is the only state that a rewritten history finds.
+            rungs = [each for twin, each in pairs if not twin and each.reason == Reason.INTERVAL]
             for rung in sorted(rungs, key=lambda each: each.num_tokens, reverse=True):
                 match = self._parked.match(rung.keys, len(rung.keys))
                 if match.num_rows >= rung.num_tokens and match.rows not in self._at_risk:

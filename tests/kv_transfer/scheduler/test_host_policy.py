@@ -263,3 +263,23 @@ def test_a_running_turns_last_state_is_saved_only_when_it_is_about_to_go(num_blo
         for job in worker.tier.take_jobs():
             worker.tier.on_rank_results([RankResults(host=[HostReport(job.id, [], 0, 0.0)])])
     assert bool(worker.tier.cache.get(running.key)) == is_saved
+
+
+@pytest.mark.parametrize(("reason", "is_kept"), [(Reason.PREAMBLE, True), (Reason.INTERVAL, False)])
+def test_the_tier_keeps_a_preamble_whose_session_is_still_in_the_cache(reason, is_kept):
+    worker = Worker(4 * SESSION_BLOCKS, 2 * SESSION_BLOCKS)
+    older = worker.add_session(0)
+    worker.cache.evict(worker.cache.get(older))
+    worker.now += 600
+    second = worker.add_session(2)
+    worker.tier.cache.evict(worker.tier.cache.get(second))
+    keys, rows = PrefixKeys(pack_tokens([1] * SESSION_TOKENS), ""), worker.allocate(9)
+    rung = worker.cache.park(keys, 4 * 64, (rows[:4], worker.allocate(1)), reason)
+    worker.tier.on_parked(rung)
+    end = worker.cache.park(keys, SESSION_TOKENS, (rows, worker.allocate(1)), Reason.ANSWER_END)
+    worker.unpin({*rung.block_ids(), *end.block_ids()})
+    worker.finish_copies()
+    worker.cache.evict(rung)
+    worker.add_session(3)
+    assert worker.tier.cache.get(second)
+    assert bool(worker.tier.cache.get(rung.key)) == is_kept
