@@ -247,6 +247,16 @@ class SnapshotCache:
                 break
         return found
 
+    def find_running(self, idle_blocks: Container[int]) -> list[Snapshot]:
+        """The last state within each running turn: its rows are in use, but it can be evicted."""
+        ends = (each for each in self if each.reason.is_of_one_turn and not each.children)
+        return [
+            each
+            for each in ends
+            if not (each.is_superseded or each.reason == Reason.HANDED_OFF)
+            and {ids[-1] in idle_blocks for ids in each.blocks} == {False, True}
+        ]
+
     def count_freed_blocks(self, snapshots: Iterable[Snapshot], idle_blocks: Container[int]) -> int:
         """By evicting all of these. Rows that another snapshot shares would stay."""
         num_gone = Counter(chain.from_iterable(each.block_ids() for each in snapshots))

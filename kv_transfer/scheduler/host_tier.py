@@ -226,8 +226,10 @@ class HostTier:
 
         Their rows are in use, so a copy frees almost nothing, and is made only as they are to go.
         """
-        ends = (each for each in self._parked if each.reason.is_of_one_turn and not each.children)
-        running = [each for each in ends if each not in self._at_risk]
+        running = self._parked.find_running(self._tables.idle_blocks)
+        for snapshot in running:
+            # It brings the rows that the answer's end will need, so it is worth as much as that.
+            snapshot.inherited_chance = Reason.ANSWER_END.chance
         self._at_risk.update(running)
         self._save_at_risk(running)
 

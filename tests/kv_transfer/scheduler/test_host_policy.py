@@ -283,3 +283,15 @@ def test_the_tier_keeps_a_preamble_whose_session_is_still_in_the_cache(reason, i
     worker.add_session(3)
     assert worker.tier.cache.get(second)
     assert bool(worker.tier.cache.get(rung.key)) == is_kept
+
+
+def test_a_running_turns_last_state_displaces_a_session_that_has_been_idle_for_a_while():
+    worker = Worker(SESSION_BLOCKS, SESSION_BLOCKS)
+    worker.add_session(0)
+    worker.now += 30
+    rows, state = worker.allocate(9), worker.allocate(1)
+    keys = PrefixKeys(pack_tokens([99] * SESSION_TOKENS), "")
+    running = worker.cache.park(keys, SESSION_TOKENS, (rows, state), Reason.NEAR_END)
+    worker.unpin(state)
+    assert not worker.tier.make_way(1)
+    assert worker.tier.cache.get(running.key)
