@@ -8,12 +8,15 @@ from typing import Any
 
 from baton.bench.endpoint import Endpoint
 from baton.commands.options import read_config
+from benchmarks.compare.flags import BATON
 from benchmarks.compare.systems import HOST, Setup, System, get, take_port
 
 _POOL_BYTES = "baton_worker_pool_bytes_total"
 
 
 class Baton(System):
+    tuning = BATON
+
     def __init__(
         self,
         name: str,
@@ -67,7 +70,7 @@ class Baton(System):
             given = getattr(self._config, role).vllm_args
             flags = json.dumps([f"--kv-cache-memory-bytes={cache_bytes}", *given])
             command += [f"--{role}={count}", f"--set={role}.vllm_args={flags}"]
-        self.spawn("up", [*command, "--", *self.setup.engine_flags()])
+        self.spawn("up", [*command, "--", *self.engine_flags()])
         await self.await_answer(f"{self.url}/ready")
         while True:
             cluster = (await self.await_answer(f"{self.url}/v1/cluster")).json()

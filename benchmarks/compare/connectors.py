@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.bench.endpoint import Endpoint, Reply
+from benchmarks.compare.flags import CONNECTORS
 from benchmarks.compare.systems import (
     HOST,
     VLLM_BUSY,
@@ -48,6 +49,8 @@ def has_router() -> bool:
 
 class Connectors(System):
     """Behind `vllm-router`, or else driven by the client, which spares it a hop."""
+
+    tuning = CONNECTORS
 
     def __init__(self, name: str, setup: Setup, with_router: bool, protocol: str) -> None:
         super().__init__(name, setup, setup.sizes.num_engines)

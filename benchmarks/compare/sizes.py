@@ -36,11 +36,13 @@ class Sizes(BaseModel):
     baton_decode_tier_share: float = Field(default=0.7, ge=0, lt=1)
     """The parts of Baton's host memory that each role's tiers have. The pool has the rest."""
     baton_prefill_share: float = Field(default=0.25, gt=0, lt=1)
-    connectors_prefill_share: float = Field(default=0.5, gt=0, lt=1)
+    connectors_prefill_share: float = Field(default=0.25, gt=0, lt=1)
     """The part of a system's cache that its prefill engines have."""
-    connectors_store: Literal["mooncake", "offload", "none"] = "mooncake"
+    connectors_store: Literal["mooncake", "offload", "none"] = "offload"
     """What holds the connectors' host memory: one Mooncake Store for all engines, vLLM's own
     offloading on the prefill engines alone, or nothing."""
+    tuned_flags: bool = True
+    """On a GPU: the flags that were found best for agents' sessions, or else plain ones."""
     working_bytes: ByteSize = ByteSize(6 << 30)
     """An engine's GPU memory beside weights and cache. It decides what starts together."""
 
@@ -122,6 +124,8 @@ _CPU = {
     "context_tokens": 4_096,
     "cache_bytes": 1 << 30,
     "store_bytes": 1 << 30,
+    "connectors_store": "mooncake",
+    "connectors_prefill_share": 0.5,
     "scale": 1 / 32,
     "inter_token_target": 0.2,
     "loads": [4, 8],

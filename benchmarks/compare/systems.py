@@ -1,7 +1,6 @@
 """What the systems have in common, and one plain vLLM."""
 
 import asyncio
-import json
 import os
 import sys
 import time
@@ -18,22 +17,19 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton.bench.endpoint import Endpoint
 from baton.launch.ports import free_ports
 from baton.models import ModelFiles
+from benchmarks.compare.flags import (
+    COLOCATED,
+    RIVAL_CPU_FLAGS,
+    RIVAL_FLAGS,
+    RIVAL_GPU_FLAGS,
+    Tuning,
+    gpu_flags,
+)
 from benchmarks.compare.processes import Process
 from benchmarks.compare.sizes import Sizes
 from k3_cpu.plugin import has_gpu
 
 HOST = "127.0.0.1"
-# Fewer sizes than vLLM's 51, each of which takes a second to capture, but denser where streams are.
-_GRAPH_SIZES = [1, 2, 4, 6, 8, 10, 12, 16, 24, 32, 64, 128, 256, 384, 512]
-_GRAPHS = {
-    "mode": 0,
-    "cudagraph_mode": "FULL_AND_PIECEWISE",
-    "cudagraph_capture_sizes": _GRAPH_SIZES,
-}
-_GPU_FLAGS = (
-    f"--compilation-config={json.dumps(_GRAPHS)}",
-    "--gpu-memory-utilization=0.05",  # with a fixed cache, only what must be free at the start
-)
 _ENVIRONMENT = {
     "VLLM_HOST_IP": HOST,
     "GLOO_SOCKET_IFNAME": "lo",
@@ -41,17 +37,6 @@ _ENVIRONMENT = {
     "VLLM_SSM_CONV_STATE_LAYOUT": "DS",
     "PYTHONUNBUFFERED": "1",
 }
-_RIVAL_FLAGS = (
-    "--enable-prefix-caching",
-    "--prefix-match-unit=64",  # by default a state is kept only at a block's edge
-    "--enable-mamba-shared-prefix-checkpoint",  # and one where two prompts were seen to part
-    "--long-prefill-token-threshold=0",
-    "--max-num-seqs=64",
-    "--enable-prompt-tokens-details",
-    "--disable-uvicorn-access-log",
-)
-_RIVAL_GPU_FLAGS = ("--max-num-batched-tokens=16384",)
-_RIVAL_CPU_FLAGS = ("--max-num-batched-tokens=1024",)
 _ENGINE_HOST_BYTES = 6 << 30
 _POLL_SECONDS = 0.25
 
@@ -72,15 +57,11 @@ class Setup:
     environment: Mapping[str, str] = field(default_factory=dict)
     parts: Sequence[str] = ()
 
-    def engine_flags(self) -> list[str]:
-        """They come last, so that the operator's own override all others."""
-        device = _GPU_FLAGS if has_gpu() else ()
-        return [f"--max-model-len={self.sizes.context_tokens}", *device, *self.vllm_flags]
-
 
 class System(ABC):
     counters: Mapping[str, Sequence[Counter]]
     """Sums by name. "busy" is zero when no request is left in the system."""
+    tuning: Tuning
     reports_reuse = True
     """Whether an answer's `cached_tokens` are those that no engine computed."""
 
@@ -103,6 +84,12 @@ class System(ABC):
     async def start(self) -> dict[str, Endpoint]:
         """Its rows in the table, once it serves."""
 
+    def engine_flags(self) -> list[str]:
+        """They come last, so that the operator's own override all others."""
+        sizes = self.setup.sizes
+        device = gpu_flags(sizes, self.tuning) if has_gpu() else []
+        return [f"--max-model-len={sizes.context_tokens}", *device, *self.setup.vllm_flags]
+
     def spawn(self, name: str, command: Sequence[str], **environment: str) -> None:
         if not has_gpu():
             threads = max(1, len(os.sched_getaffinity(0)) // self.num_engines)
@@ -118,11 +105,11 @@ class System(ABC):
             *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(setup.files.folder)),
             *(flag for flag in setup.files.engine_flags() if not flag.startswith("--model=")),
             *(f"--host={HOST}", f"--port={port}", f"--served-model-name={setup.sizes.model}"),
-            *_RIVAL_FLAGS,
-            *(_RIVAL_GPU_FLAGS if has_gpu() else _RIVAL_CPU_FLAGS),
+            *RIVAL_FLAGS,
+            *(RIVAL_GPU_FLAGS if has_gpu() else RIVAL_CPU_FLAGS),
             f"--kv-cache-memory-bytes={cache_bytes}",
             *flags,
-            *setup.engine_flags(),
+            *self.engine_flags(),
         ]
         self.spawn(name, command, **environment)
         self.metrics_urls.append(f"http://{HOST}:{port}/metrics")
@@ -183,6 +170,8 @@ class System(ABC):
 
 
 class Colocated(System):
+    tuning = COLOCATED
+
     def __init__(self, name: str, setup: Setup) -> None:
         super().__init__(name, setup, 1)
         self.counters = {"computed_tokens": [VLLM_COMPUTED], "busy": VLLM_BUSY}

@@ -70,7 +70,7 @@ async def test_tcp_is_forced_only_where_handoffs_are_meant_to_use_it(start, stor
 @pytest.mark.parametrize(
     ("overrides", "has_gpu", "prefill", "decode", "store_bytes"),
     [
-        ([], True, [HANDOFF, STORE], [HANDOFF, STORE], 30),
+        (["connectors_store=mooncake"], True, [HANDOFF, STORE], [HANDOFF, STORE], 30),
         (["connectors_store=offload"], True, [HANDOFF, OFFLOAD], [HANDOFF], 300),
         (["connectors_store=offload"], False, [HANDOFF], [HANDOFF], 0),
         (["connectors_store=offload", "store_bytes=0"], True, [HANDOFF], [HANDOFF], 0),
