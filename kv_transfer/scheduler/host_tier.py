@@ -16,6 +16,9 @@ from kv_transfer.scheduler.interfaces import BlockTables, CacheSpec, has_states
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 from kv_transfer.scheduler.retention import Reason, log_worth
 
+# Of the tier, what running turns may take, the shortest first. More would displace idle sessions.
+_RUNNING_SHARE = 1 / 16
+
 
 @dataclass
 class _RunningCopy:
@@ -226,10 +229,15 @@ class HostTier:
 
         Their rows are in use, so a copy frees almost nothing, and is made only as they are to go.
         """
-        running = self._parked.find_running(self._tables.idle_blocks)
-        for snapshot in running:
-            # It brings the rows that the answer's end will need, so it is worth as much as that.
-            snapshot.inherited_chance = Reason.ANSWER_END.chance
+        running, widths = [], self._spec.host.slots_per_block
+        num_slots = _RUNNING_SHARE * self.slots.num_slots
+        found = self._parked.find_running(self._tables.idle_blocks)
+        for snapshot in sorted(found, key=lambda each: each.num_tokens):
+            num_slots -= sum(len(ids) * widths[group] for group, ids in enumerate(snapshot.blocks))
+            if num_slots >= 0:
+                # It brings the rows that the answer's end will need, so it is worth as much.
+                snapshot.inherited_chance = Reason.ANSWER_END.chance
+                running.append(snapshot)
         self._at_risk.update(running)
         self._save_at_risk(running)
 

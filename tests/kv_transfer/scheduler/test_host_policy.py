@@ -285,13 +285,16 @@ def test_the_tier_keeps_a_preamble_whose_session_is_still_in_the_cache(reason, i
     assert bool(worker.tier.cache.get(rung.key)) == is_kept
 
 
-def test_a_running_turns_last_state_displaces_a_session_that_has_been_idle_for_a_while():
-    worker = Worker(SESSION_BLOCKS, SESSION_BLOCKS)
-    worker.add_session(0)
-    worker.now += 30
-    rows, state = worker.allocate(9), worker.allocate(1)
-    keys = PrefixKeys(pack_tokens([99] * SESSION_TOKENS), "")
-    running = worker.cache.park(keys, SESSION_TOKENS, (rows, state), Reason.NEAR_END)
-    worker.unpin(state)
-    assert not worker.tier.make_way(1)
-    assert worker.tier.cache.get(running.key)
+def test_running_turns_displace_idle_sessions_from_a_sixteenth_of_the_tier_at_most():
+    worker = Worker(3 * SESSION_BLOCKS, 32 * SESSION_BLOCKS)
+    for number in range(40):
+        worker.add_session(number)
+    worker.now += 10
+    running = []
+    for number in (97, 98, 99):
+        keys = PrefixKeys(pack_tokens([number] * SESSION_TOKENS), "")
+        blocks = worker.allocate(9), worker.allocate(1)
+        running.append(worker.cache.park(keys, SESSION_TOKENS, blocks, Reason.NEAR_END))
+        worker.unpin(blocks[1])
+    assert not worker.tier.make_way(3)
+    assert sum(bool(worker.tier.cache.get(each.key)) for each in running) == 2
