@@ -25,7 +25,6 @@ from benchmarks.compare.systems import (
     take_port,
 )
 from cluster_api.errors import UserError
-from k3_cpu.plugin import has_gpu
 from kv_transfer.mooncake.native import PRIVATE_LIBRARIES, tcp_environment
 
 _STORE_BYTES = "vllm:mooncake_store_operation_bytes_total"
@@ -58,8 +57,7 @@ class Connectors(System):
             raise UserError("more than one engine in a role needs vllm-router")
         self._with_router, self._protocol = with_router, protocol
         self._store = setup.sizes.connectors_store
-        # On a CPU the cache is host memory already.
-        if self._store == "offload" and not (has_gpu() and setup.sizes.store_bytes > 0):
+        if self._store == "offload" and not setup.can_offload:
             self._store = "none"
         # The router passes on the decode engine's count, to which a handoff is a hit.
         self.reports_reuse = not with_router

@@ -57,6 +57,11 @@ class Setup:
     environment: Mapping[str, str] = field(default_factory=dict)
     parts: Sequence[str] = ()
 
+    @property
+    def can_offload(self) -> bool:
+        """On a CPU the cache is host memory already."""
+        return has_gpu() and self.sizes.store_bytes > 0
+
 
 class System(ABC):
     counters: Mapping[str, Sequence[Counter]]
@@ -178,9 +183,8 @@ class Colocated(System):
 
     async def start(self) -> dict[str, Endpoint]:
         sizes = self.setup.sizes
-        # On a CPU the cache is host memory already.
-        can_offload = has_gpu() and sizes.store_bytes > 0
-        flags = [f"--kv-offloading-size={sizes.total_store_bytes / 2**30:g}"] if can_offload else []
+        offloading = f"--kv-offloading-size={sizes.total_store_bytes / 2**30:g}"
+        flags = [offloading] if self.setup.can_offload else []
         url = self.serve("engine", flags, sizes.total_cache_bytes)
         await self.await_answer(f"{url}/health")
         return {self.name: Endpoint(url, sizes.model)}

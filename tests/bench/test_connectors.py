@@ -48,7 +48,7 @@ class Recorded(Connectors):
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     async def run(*overrides, protocol="nvlink_intra", has_gpu=True):
-        monkeypatch.setattr("benchmarks.compare.connectors.has_gpu", lambda: has_gpu)
+        monkeypatch.setattr("benchmarks.compare.systems.has_gpu", lambda: has_gpu)
         files = SimpleNamespace(folder=tmp_path, engine_flags=list)
         system = Recorded(Setup(read_sizes("gpu", list(overrides)), files, tmp_path), protocol)
         await system.start()
