@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from cluster_api.state_writes import WriteAbility
-from kv_transfer.scheduler.chunks import chunk_end
 from kv_transfer.scheduler.request_state import RequestSnapshotState
 
 
@@ -35,7 +34,7 @@ class Job:
 
     def clip_chunk(self, num_tokens: int, ability: WriteAbility) -> int:
         chunk = range(self.position, min(self.position + num_tokens, self.num_prompt_tokens))
-        return chunk_end(self.snapshots.cuts, chunk, self.num_prompt_tokens, ability) - chunk.start
+        return self.snapshots.chunk_end(chunk, self.num_prompt_tokens, ability) - chunk.start
 
     @property
     def num_unoffered_rows(self) -> int:

@@ -50,6 +50,7 @@ class Baton(System):
                 ("baton_worker_pulled_bytes_total", {}),  # from the pool too
                 (_POOL_BYTES, {"direction": "written"}),
             ],
+            "saved_bytes": [("baton_worker_host_copied_bytes_total", {"kind": "save"})],
             "store_bytes": [(_POOL_BYTES, {})],
             "computed_tokens": [("baton_worker_computed_tokens_total", {"phase": "prefill"})],
             "failed_transfers": [("baton_worker_pulls_total", {"outcome": "failed"})],

@@ -32,7 +32,7 @@ class Tuning(NamedTuple):
     flags: Sequence[str] = ()
 
 
-BATON = Tuning((6144, 8192, 12288, 16384))
+BATON = Tuning((6144, 8192, 12288, 14336, 16384))
 CONNECTORS = Tuning((6144, 9216, 12288, 14656), (_KEEP_STATES, "--max-num-batched-tokens=14656"))
 COLOCATED = Tuning(
     (6144, 9216, 12288, 14656, 18432, 23552, 29312),

@@ -324,7 +324,7 @@ class HostTier:
             ]
             yield from (each for _, each in sorted(safe, key=lambda pair: pair[0], reverse=True))
             # A rung that the cache has evicted would keep its session's rows in both places.
-            # The preamble's has few rows, and is the only state that a rewritten history finds.
+            # The preamble's have few rows, and are all that a rewritten history finds.
             rungs = [each for twin, each in pairs if not twin and each.reason == Reason.INTERVAL]
             for rung in sorted(rungs, key=lambda each: each.num_tokens, reverse=True):
                 match = self._parked.match(rung.keys, len(rung.keys))

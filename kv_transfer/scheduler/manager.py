@@ -15,7 +15,6 @@ from kv_transfer.pool.directory_link import DirectoryLink
 from kv_transfer.pool.parts import names_for
 from kv_transfer.scheduler.cache import Snapshot, SnapshotCache
 from kv_transfer.scheduler.changes import SnapshotChanges, list_parked, take_changes
-from kv_transfer.scheduler.chunks import chunk_end
 from kv_transfer.scheduler.exports import ParkedExports
 from kv_transfer.scheduler.host_tier import HostTier
 from kv_transfer.scheduler.interfaces import (
@@ -129,10 +128,11 @@ class SnapshotManager:
 
     def clip_chunk(self, request_id: str, start: int, num_tokens: int) -> int:
         """Shorten a chunk that would pass over a cut at which the pass must stop."""
-        if not (cuts := self.states[request_id].cuts):
+        state = self.states[request_id]
+        if not (state.cuts or state.rungs):
             return num_tokens
         chunk, length = range(start, start + num_tokens), self._requests[request_id].num_tokens
-        return chunk_end(cuts, chunk, length, self.spec.write_ability) - start
+        return state.chunk_end(chunk, length, self.spec.write_ability) - start
 
     def prepare_step(self, num_scheduled_tokens: Mapping[str, int]) -> None:
         """The step is decided, and `num_computed_tokens` still says where each request starts."""

@@ -8,7 +8,7 @@ from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.worker_pb2 import Pull
 from cluster_api.state_writes import WriteAbility
 from kv_transfer.scheduler.cache import Match, SnapshotCache
-from kv_transfer.scheduler.chunks import states_inside
+from kv_transfer.scheduler.chunks import chunk_end, states_inside
 from kv_transfer.scheduler.retention import Reason
 
 
@@ -34,7 +34,7 @@ class RequestSnapshotState:
     cuts: dict[int, Reason] = field(default_factory=dict)
     """Positions still ahead at which to keep the state."""
     rungs: dict[int, Reason] = field(default_factory=dict)
-    """Positions still ahead near which to keep the state, in order. They end no chunk."""
+    """Positions still ahead near which to keep the state, in order."""
     pull: Pull | None = None
     """Cleared when the pull has ended, one way or another."""
     export_lease_id: str = ""
@@ -60,6 +60,17 @@ class RequestSnapshotState:
         self.is_prefill = bool(self.export_lease_id)
         ends = (cut for cut, reason in self.cuts.items() if reason.is_of_one_turn)
         self.num_history_tokens = min(ends, default=0)
+
+    def chunk_end(self, chunk: range, num_tokens: int, ability: WriteAbility) -> int:
+        """Where a chunk of its `num_tokens` must stop.
+
+        One that would write the preamble's first state ends at its second, unless it is the last.
+        """
+        if any(chunk.start < cut < chunk.stop for cut in self.cuts):
+            return chunk_end(self.cuts, chunk, num_tokens, ability)
+        preamble = [rung for rung, why in self.rungs.items() if why == Reason.PREAMBLE]
+        inside = [rung for rung in preamble if chunk.start < rung < chunk.stop < num_tokens]
+        return inside[-1] if len(inside) > ability.max_states > 0 else chunk.stop
 
     def settle_cuts(self, chunk: range, ability: WriteAbility) -> dict[int, Reason]:
         """Which states the chunk's pass writes. Others may move to its start, in `cuts`."""

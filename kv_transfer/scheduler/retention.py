@@ -8,6 +8,8 @@ from cluster_api.keys import CHUNK_TOKENS, floor_to_chunk
 
 # K3's per-request messages and the assistant's opener follow the history.
 _MAX_TAIL_TOKENS = 256
+# In the ladder's steps: just short of where Claude Code's tools and its system prompt mostly end.
+_PREAMBLE_STEPS = 15 / 16, 7 / 4
 
 
 class Reason(Enum):
@@ -59,14 +61,14 @@ def plan_rungs(num_prompt_tokens: int, min_tokens: int) -> list[int]:
 
 
 def plan_loose_rungs(num_prompt_tokens: int, min_tokens: int) -> dict[int, Reason]:
-    """In order, with one more low down: a rewritten history mostly leaves only an agent's preamble.
+    """In order, with two in place of the lowest: a rewritten history mostly leaves only a preamble.
 
-    Claude Code's has 11,000 to 16,000 tokens, and a prompt of token ids does not mark its end.
+    That is an agent's tools, or those and its system prompt. Token ids mark neither end.
     """
-    rungs = dict.fromkeys(plan_rungs(num_prompt_tokens, min_tokens), Reason.INTERVAL)
-    if 0 < (preamble := min_tokens * 3 // 2) < num_prompt_tokens - 1:
-        rungs[preamble] = Reason.PREAMBLE
-    return dict(sorted(rungs.items()))
+    preamble = (int(min_tokens * num_steps) for num_steps in _PREAMBLE_STEPS)
+    rungs = {rung: Reason.PREAMBLE for rung in preamble if 0 < rung < num_prompt_tokens - 1}
+    ladder = plan_rungs(num_prompt_tokens, min_tokens)
+    return rungs | {rung: Reason.INTERVAL for rung in ladder if rung > min_tokens}
 
 
 def plan_cuts(

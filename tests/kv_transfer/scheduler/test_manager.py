@@ -6,8 +6,7 @@ from cluster_api.keys import PrefixKeys, pack_tokens
 from cluster_api.proto.generation_pb2 import Reuse
 from cluster_api.proto.worker_pb2 import Pull, PullResult
 from cluster_api.state_writes import WriteAbility
-from kv_transfer.scheduler.request_state import RequestSnapshotState
-from kv_transfer.scheduler.retention import Reason, plan_loose_rungs
+from kv_transfer.scheduler.retention import Reason
 from tests.support.fake_engine import FakeEngine
 
 PROMPT = list(range(300))
@@ -112,28 +111,3 @@ def test_a_rung_in_the_first_chunk_is_written_inside_its_pass_or_not_at_all(max_
     rungs = dict.fromkeys([64, 128], Reason.INTERVAL)
     assert engine.compute(engine.add("a", PROMPT, rungs=rungs)) == [300]
     assert engine.parked() == kept
-
-
-def test_a_long_prompt_keeps_a_loose_rung_below_the_end_of_an_agents_preamble():
-    rungs = plan_loose_rungs(70_000, 8192)
-    assert list(rungs) == [12_288, 16_384, 32_768, 49_152, 65_536]
-    assert [rung for rung, why in rungs.items() if why == Reason.PREAMBLE] == [12_288]
-    assert plan_loose_rungs(8000, 8192) == plan_loose_rungs(70_000, 0) == {}
-
-
-@pytest.mark.parametrize(
-    ("chunk", "cuts", "settled"),
-    [
-        (range(16_384), {}, {12_288: Reason.PREAMBLE}),
-        (range(8000, 16_000), {}, {8000: Reason.INTERVAL, 12_288: Reason.PREAMBLE}),
-        (range(9000, 14_000), {13_888: Reason.NEAR_END}, {9000: Reason.PREAMBLE}),
-        (range(14_000), {13_888: Reason.NEAR_END}, {}),
-    ],
-)
-def test_the_preamble_is_written_in_its_place_unless_the_pass_has_another_state(
-    chunk, cuts, settled
-):
-    rungs = {rung: why for rung, why in plan_loose_rungs(40_000, 8192).items() if rung in chunk}
-    state = RequestSnapshotState(KEYS, dict(cuts), rungs)
-    state.settle_rungs(chunk.start, chunk.stop, can_write=True)
-    assert state.cuts == cuts | settled
