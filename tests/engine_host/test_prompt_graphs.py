@@ -33,3 +33,11 @@ def test_a_graph_is_passed_over_only_where_absorbed_attention_costs_more_than_la
     assert one_rank.favour_graph(np.array([1500]), history)
     assert whole.favour_graph(np.array([100]), history)
     assert not whole.favour_graph(np.array([1500]), history)
+
+
+def test_launching_costs_less_in_the_sizes_that_vllm_has_graphs_for():
+    small, large = (GraphCosts(0.25, 2e-5, 1e-9, size) for size in (512, 8192))
+    history = np.array([100_000])
+    assert small.favour_graph(np.array([1500]), history)
+    assert not large.favour_graph(np.array([1500]), history)
+    assert large.favour_graph(np.array([650]), history)

@@ -134,9 +134,12 @@ class PromptGraphRunner(StateWritingRunner):
             seconds.append(time.perf_counter() - started)
         pair_seconds = max(0.0, seconds[2] - seconds[1]) / max(1, num_rows * history)
         launch_seconds = min(graph.launch_seconds for graph in self.graphs.values())
+        config, num_piecewise = self.vllm_config.compilation_config, 0
+        if config.cudagraph_mode.has_piecewise_cudagraphs():
+            num_piecewise = config.max_prefill_cudagraph_capture_tokens or 0
         # Ranks must choose alike, or their collectives would differ in size.
         costs: GraphCosts = get_tp_group().broadcast_object(
-            GraphCosts(launch_seconds, seconds[1] / num_rows, pair_seconds)
+            GraphCosts(launch_seconds, seconds[1] / num_rows, pair_seconds, num_piecewise)
         )
         return costs
 
