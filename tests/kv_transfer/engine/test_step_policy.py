@@ -1,7 +1,10 @@
 """vLLM's real scheduler carries out what the step policy grants."""
 
+from dataclasses import replace
+
 import pytest
 
+from cluster_api.state_writes import FLASH_KDA_STATES
 from kv_transfer.scheduler.retention import Reason
 from tests.support.answers import assert_same, fresh_salt, prompt_of
 from tests.support.rig import ask
@@ -9,7 +12,7 @@ from tests.support.rig import ask
 pytestmark = pytest.mark.engine
 
 
-def run_watched(rig, submits, rungs=()):
+def run_watched(rig, submits, rungs=(), reason=Reason.INTERVAL):
     """The results, the tokens of each request in each step, and the number of preemptions."""
     steps, schedule = [], rig.scheduler.schedule
 
@@ -22,7 +25,7 @@ def run_watched(rig, submits, rungs=()):
     try:
         for submit in submits:
             rig.start(submit)
-            rig.states[submit.attempt_id].rungs = dict.fromkeys(rungs, Reason.INTERVAL)
+            rig.states[submit.attempt_id].rungs = dict.fromkeys(rungs, reason)
         requests = list(rig.scheduler.requests.values())
         results = [rig.finish(submit) for submit in submits]
     finally:
@@ -55,6 +58,27 @@ def test_a_loose_rung_costs_no_pass_and_outlasts_its_turn(rig):
         assert sum(count > 1 for (count,) in steps) == 1
         history = history + result.tokens
     assert [length for length, reason in rig.parked() if reason == "interval"] == [145]
+
+
+def run_with_one_state_a_pass(rig, submits, preamble):
+    spec = rig.snapshots.spec
+    rig.snapshots.spec = replace(spec, write_ability=FLASH_KDA_STATES)
+    try:
+        return run_watched(rig, submits, preamble, Reason.PREAMBLE)
+    finally:
+        rig.snapshots.spec = spec
+
+
+def test_a_rewritten_history_resumes_at_either_end_of_its_preamble(rig):
+    salt, history = fresh_salt(), prompt_of(1400)
+    submits = [ask(history, salt), ask(prompt_of(1000, 2), max_tokens=1)]  # more than one step
+    _, steps, _ = rig.call(run_with_one_state_a_pass, submits, [96, 256])
+    assert [count for count, _ in steps if count > 1] == [256, 1144]
+    for num_kept, num_resumed in ((120, 96), (300, 256)):
+        rewritten = history[:num_kept] + prompt_of(20, 1)
+        result = rig.run(ask(rewritten, salt))
+        assert result.cached == num_resumed
+        assert_same(result, rig.run(ask(rewritten, fresh_salt())))
 
 
 def test_a_waiting_turn_keeps_its_snapshot_while_urgent_prompts_fill_the_cache(rig):
