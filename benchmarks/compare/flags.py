@@ -32,7 +32,8 @@ class Tuning(NamedTuple):
     flags: Sequence[str] = ()
 
 
-BATON = Tuning((6144, 8192, 12288, 14336, 16384))
+# Beside streams, a step is a few tokens over half of 8,192 or 16,384. A first chunk has 14,336.
+BATON = Tuning((4112, 6144, 8192, 8208, 12288, 14336, 16384))
 CONNECTORS = Tuning((6144, 9216, 12288, 14656), (_KEEP_STATES, "--max-num-batched-tokens=14656"))
 COLOCATED = Tuning(
     (6144, 9216, 12288, 14656, 18432, 23552, 29312),
