@@ -10,7 +10,7 @@ import signal
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from cluster_api.heap import permanent_objects
@@ -50,6 +50,17 @@ def ask(prompt, salt=None, from_pool=0, checkpoints=(), **sampling):
 
 def key_of(tokens, salt):
     return PrefixKeys(pack_tokens(tokens), salt).at(len(tokens))
+
+
+@contextmanager
+def writing_states(rig, ability):
+    """As a model does whose kernel can write only these from inside a pass."""
+    spec = rig.snapshots.spec
+    rig.snapshots.spec = replace(spec, write_ability=ability)
+    try:
+        yield
+    finally:
+        rig.snapshots.spec = spec
 
 
 class EngineRig:

@@ -1,13 +1,11 @@
 """vLLM's real scheduler carries out what the step policy grants."""
 
-from dataclasses import replace
-
 import pytest
 
 from cluster_api.state_writes import FLASH_KDA_STATES
 from kv_transfer.scheduler.retention import Reason
 from tests.support.answers import assert_same, fresh_salt, prompt_of
-from tests.support.rig import ask
+from tests.support.rig import ask, writing_states
 
 pytestmark = pytest.mark.engine
 
@@ -61,12 +59,8 @@ def test_a_loose_rung_costs_no_pass_and_outlasts_its_turn(rig):
 
 
 def run_with_one_state_a_pass(rig, submits, preamble):
-    spec = rig.snapshots.spec
-    rig.snapshots.spec = replace(spec, write_ability=FLASH_KDA_STATES)
-    try:
+    with writing_states(rig, FLASH_KDA_STATES):
         return run_watched(rig, submits, preamble, Reason.PREAMBLE)
-    finally:
-        rig.snapshots.spec = spec
 
 
 def test_a_rewritten_history_resumes_at_either_end_of_its_preamble(rig):

@@ -6,17 +6,17 @@ each test watches an effect on a real engine. test_topologies.py covers the data
 
 import inspect
 import re
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import nullcontext
 
 import pytest
 
 from cluster_api.state_writes import WriteAbility
 from engine_host.engine import EngineObserver
 from tests.support.answers import assert_same, fresh_salt, prompt_of
-from tests.support.rig import ask
+from tests.support.rig import ask, writing_states
 
 pytestmark = pytest.mark.engine
+NO_STATES = WriteAbility()
 
 # Each override, and what vLLM's own method takes.
 SCHEDULER_HOOKS = {
@@ -104,21 +104,13 @@ def test_the_ranks_layout_is_known_when_the_scheduler_is_made(rig):
     assert of_manager.regions == of_rank.regions
 
 
-@contextmanager
-def writing_no_states(rig):
-    """As a model does whose kernel cannot write one from inside a pass."""
-    spec = rig.snapshots.spec
-    rig.snapshots.spec = replace(spec, write_ability=WriteAbility())
-    try:
-        yield
-    finally:
-        rig.snapshots.spec = spec
-
-
 def logged_run(rig, submit, has_split_hook=True, writes_states=False):
     rig.scheduler.need_mamba_block_aligned_split = has_split_hook
     try:
-        with StepLog(rig) as log, nullcontext() if writes_states else writing_no_states(rig):
+        with (
+            StepLog(rig) as log,
+            nullcontext() if writes_states else writing_states(rig, NO_STATES),
+        ):
             rig.run(submit)
     finally:
         rig.scheduler.need_mamba_block_aligned_split = True
@@ -170,7 +162,7 @@ def test_an_abort_reaches_observers(rig):
 
 
 def logged_prefill(rig, submit, *others):
-    with StepLog(rig) as log, nullcontext() if others else writing_no_states(rig):
+    with StepLog(rig) as log, nullcontext() if others else writing_states(rig, NO_STATES):
         rig.run(submit, *others, settle=False)
     rig.step_until(lambda: not rig.engine.has_work)
     parts = [(part.first_row, part.end_row) for part in rig.snapshots.take_offers()]
@@ -205,7 +197,7 @@ def without_state_copies(rig, submit):
 
     tables.add_copies_to = add_none
     try:
-        with writing_no_states(rig):
+        with writing_states(rig, NO_STATES):
             rig.run(submit)
     finally:
         del tables.add_copies_to
